@@ -49,10 +49,25 @@ def names_our_function(node: ast.expr) -> bool:
 
 def callee_of(call: ast.Call) -> ast.expr:
     """Returns what the user calls. That is `DataLoader` in `loader_settings.tuned(DataLoader)(...)` too."""
+    wrappers = wrappers_of(call)
+    if wrappers:
+        return wrappers[-1].args[0]
+    return call.func
+
+
+def wrappers_of(call: ast.Call) -> list[ast.Call]:
+    """Returns each `loader_settings.tuned(...)` that `apply` has put around a callee, the outermost first."""
+    wrappers = []
     callee = call.func
-    if isinstance(callee, ast.Call) and is_ours(callee) and callee.args:
-        return callee.args[0]
-    return callee
+    while isinstance(callee, ast.Call) and is_ours(callee) and callee.args:
+        wrappers.append(callee)
+        callee = callee.args[0]
+    return wrappers
+
+
+def is_our_file(path: str) -> bool:
+    """Returns True if a file is named like a module that `apply` writes, such as loader_settings.py."""
+    return bool(_OUR_MODULE.fullmatch(Path(path).stem))
 
 
 def name_of(call: ast.Call) -> str:

@@ -1,8 +1,9 @@
 """Writes the comment at the top of an answer, which tells a reviewer where the answer came from.
 
 The comment gives the versions, the machine, the command and the speed. It ends up in the user's repository,
-so it has no date, host name, credential or home folder. Its words come from a result file, which may be a
-stranger's, so each is escaped until it cannot be anything but a part of a comment.
+so it has no date, host name, credential or home folder. Its text comes from a result file, which may be a
+stranger's. Line breaks and other unusual characters are therefore escaped, so that the text cannot end the
+comment and run as code.
 """
 
 import re
@@ -17,6 +18,7 @@ from loadertune.units import counted, format_bytes, format_number, listed
 
 _PLATFORM_NAMES = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
 _LONGEST_SENTENCE = 300
+_ELLIPSIS = "..."  # This ends a sentence that was cut short.
 # A ratio below this needs two decimals to say anything.
 _SMALL_RATIO = 1.2
 # Python takes a match in one of a file's first two lines as the declaration of the file's encoding.
@@ -94,11 +96,7 @@ def _command_of(result: Result) -> str:
     workload = result.workload
     options = [_as_typed(word) for word in result.options]
     if workload.site is not None:
-        script = workload.target.removesuffix(f" {HIDDEN}")
-        words = ["loadertune run", *options, _as_typed(script)]
-        if script != workload.target:
-            words.append(HIDDEN)
-        return " ".join(words)
+        return " ".join(["loadertune run", *options, _script_as_typed(workload.target)])
     if ":" in workload.target:
         return " ".join(["loadertune", _as_typed(workload.target), *options])
     # Only a live object, which Python code gives to `tune`, has a name without a colon.
@@ -106,6 +104,17 @@ def _command_of(result: Result) -> str:
     if options:
         call += f", as with {' '.join(options)}"
     return call
+
+
+def _script_as_typed(target: str) -> str:
+    """Returns a saved target such as "my train.py ..." with the script's name quoted for a shell.
+
+    The dots stand for the script's private arguments, so they stay outside the quotes.
+    """
+    script, _, last_word = target.rpartition(" ")
+    if script and last_word == HIDDEN:
+        return f"{_as_typed(script)} {HIDDEN}"
+    return _as_typed(target)
 
 
 def _as_typed(word: str) -> str:
@@ -155,7 +164,7 @@ def _as_a_comment(sentences: list[str]) -> str:
         escaped = re.sub("[^ -~]", lambda found: ascii(found[0])[1:-1], sentence)
         escaped = escaped.replace("<", r"\x3c")  # Snippets get pasted into pages that render HTML.
         if len(escaped) > _LONGEST_SENTENCE:
-            escaped = escaped[:_LONGEST_SENTENCE] + HIDDEN
+            escaped = escaped[:_LONGEST_SENTENCE] + _ELLIPSIS
         wrapped = textwrap.wrap(
             escaped, WIDTH, initial_indent="# ", subsequent_indent="#   ", break_on_hyphens=False
         )

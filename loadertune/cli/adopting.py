@@ -42,6 +42,8 @@ def apply(
     sys.stdout.buffer.flush()
     terminal.say(terminal.stderr_console(), summary)
     _print_remarks_on(change)
+    if write and change.files:
+        terminal.say(terminal.stderr_console(), _what_to_do_next(change))
 
 
 def _result_file_for_apply(name: str | None) -> Path:
@@ -63,13 +65,23 @@ def _summary_of(change: "Change", write: bool) -> str:
     return f"Nothing was written. Add --write to change {names}."
 
 
+def _what_to_do_next(change: "Change") -> str:
+    """Return the sentences that follow a written edit."""
+    how = "with that setting" if change.arguments else "as usual"
+    return (
+        f"Next, run your script {how}. To check the edited code's data, give `loadertune check` the script"
+        " and the arguments that you gave `loadertune run`."
+    )
+
+
 def _print_remarks_on(change: "Change") -> None:
-    """Tell the user what an edit leaves out, which of their flags it overrides, and which they must give."""
+    """Tell the user what an edit leaves out or overrides, why it has a guard, and which flags to give."""
     console = terminal.stderr_console()
     if change.left_out:
         terminal.say(console, f"Left out {listed(change.left_out)}, which might change the data here.")
-    if change.files and change.overridden:
-        terminal.say(console, f"With this edit, {listed(change.overridden)} no longer sets the worker count.")
+    if change.files:
+        for remark in change.remarks:
+            terminal.say(console, remark)
     if change.arguments:
         terminal.say(console, f"Give the script its own setting: {as_typed(change.arguments)}", "bold")
 

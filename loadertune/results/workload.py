@@ -3,6 +3,7 @@
 The trial process fills one `Workload` in, the search reads it, and result files save it.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -91,6 +92,27 @@ class CallSite:
     init_varies: bool = field(default=False, compare=False)
     # True if the call takes its dataset first, and the rest by name.
     takes_keywords: bool = field(default=False, compare=False)
+    # If the call may build other loaders, this is the name of a variable that decides which, or "".
+    depends_on: str = field(default="", compare=False)
+    # If the call may build other loaders, these are all the classes that its dataset may have. It is empty
+    # unless the source shows them all, and builds the checked class in only one way.
+    possible_classes: tuple[str, ...] = field(default=(), compare=False)
+    # True if the call is of torch's own DataLoader, so a keyword that it lacks has torch's default.
+    has_torchs_defaults: bool = field(default=False, compare=False)
+    # True if `apply` had put an earlier answer's `tuned(...)` around the call.
+    was_wrapped: bool = field(default=False, compare=False)
+
+    @property
+    def subsets(self) -> int:
+        """The number of Subsets around the dataset."""
+        layers = self.dataset.split("/")
+        return len(list(itertools.takewhile(lambda name: name == "Subset", layers)))
+
+    @property
+    def dataset_class(self) -> str:
+        """The name of the dataset's class inside any Subsets, or "" if that was not recorded."""
+        inner_layers = self.dataset.split("/")[self.subsets :]
+        return inner_layers[0] if inner_layers else ""
 
     @property
     def file(self) -> str:

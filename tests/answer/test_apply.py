@@ -157,7 +157,9 @@ def test_a_file_of_a_package_still_runs_by_its_path(end):
 
 def test_a_setting_that_the_edit_overrides_is_named():
     write("loader = DL(rows, num_workers=args.workers)\nval = DL(rows, 2, num_workers=1)")
-    assert applied(result_for(FOUR, FOUR)).overridden == ("`args.workers` at train.py:8",)
+    assert applied(result_for(FOUR, FOUR)).remarks == (
+        "train.py:8: `args.workers` no longer sets the worker count.",
+    )
 
 
 def test_a_module_of_the_users_with_our_name_is_left_alone():

@@ -20,12 +20,12 @@ class Call:
         self.node = node
         self._positional = positional  # These are the names of the callee's parameters, in order.
         self._prefix = prefix  # The callee's keywords have this in front of DataLoader's.
-        self._spreads = [keyword for keyword in node.keywords if keyword.arg is None]
+        self.spreads = [keyword for keyword in node.keywords if keyword.arg is None]
 
     @property
     def has_a_spread(self) -> bool:
         """True if the call has an argument such as `**kwargs`."""
-        return bool(self._spreads)
+        return bool(self.spreads)
 
     @property
     def is_readable(self) -> bool:
@@ -33,18 +33,27 @@ class Call:
         if any(isinstance(argument, ast.Starred) for argument in self.node.args):
             return False
         # Spreads can be merged into one dict only if they are next to each other.
-        if not self._spreads:
+        if not self.spreads:
             return True
-        first = self.node.keywords.index(self._spreads[0])
-        last = self.node.keywords.index(self._spreads[-1])
-        return last - first + 1 == len(self._spreads)
+        first = self.node.keywords.index(self.spreads[0])
+        last = self.node.keywords.index(self.spreads[-1])
+        return last - first + 1 == len(self.spreads)
 
     @property
     def _spread_dict(self) -> ast.Dict | None:
         """The dict that is written out as the call's only spread, if there is one."""
-        if len(self._spreads) == 1 and isinstance(self._spreads[0].value, ast.Dict):
-            return self._spreads[0].value
+        if len(self.spreads) == 1 and isinstance(self.spreads[0].value, ast.Dict):
+            return self.spreads[0].value
         return None
+
+    @property
+    def last_unpacked(self) -> str:
+        """The source of the dict whose entries override all others, as `b` does in `**{**a, **b}`, or ""."""
+        if self._spread_dict and self._spread_dict.keys[-1:] == [None]:
+            return ast.unparse(self._spread_dict.values[-1])
+        if self.spreads:
+            return ast.unparse(self.spreads[-1].value)
+        return ""
 
     def value_of(self, name: str) -> ast.expr | None:
         """Returns the expression that is given for this argument, if it is written in the call."""
@@ -71,26 +80,48 @@ class Call:
                 self.file.replace(old, text)
         if not added:
             return
-        if self._spreads:
-            self._add_inside_the_spreads(added)
+        if self.spreads:
+            quote = self.file.quote
+            self._add_inside_the_spreads([f"{quote}{name}{quote}: {text}" for name, text in added.items()])
         else:
             self.file.append(self.node, [f"{name}={text}" for name, text in added.items()])
 
-    def _add_inside_the_spreads(self, added: dict[str, str]) -> None:
+    def spread_in_place_of(self, keywords: list[ast.keyword], name: str) -> None:
+        """Gives the call `**name`, and removes these keywords. If the call has a spread, pass none."""
+        if self.spreads:
+            self._add_inside_the_spreads([f"**{name}"])
+        elif keywords:
+            self.file.replace_keyword(keywords[0], f"**{name}")
+            for keyword in keywords[1:]:
+                self.file.remove(keyword, self.node)
+        else:
+            self.file.append(self.node, [f"**{name}"])
+
+    def _add_inside_the_spreads(self, entries: list[str]) -> None:
         """Turns `**kwargs` into `**{**kwargs, "name": value}`.
 
         A keyword beside a spread could be in the spread too, which would be an error.
         """
-        quote = self.file.quote
-        entries = [f"{quote}{name}{quote}: {text}" for name, text in added.items()]
         if self._spread_dict:
             self.file.append(self._spread_dict, entries)
             return
-        for spread in self._spreads:
+        for spread in self.spreads:
             if not isinstance(spread.value, _BINDS_TIGHTLY):
                 self.file.surround(spread.value, spread.value, "(", ")")
         closing = ", " + ", ".join(entries) + "}"
-        self.file.surround(self._spreads[0], self._spreads[-1], "**{", closing)
+        self.file.surround(self.spreads[0], self.spreads[-1], "**{", closing)
+
+    def wrap_the_callee(self, function: str, replaces_the_earlier: bool) -> None:
+        """Turns `DataLoader(...)` into `function(DataLoader)(...)`, unless an earlier `apply` has done that.
+
+        An earlier answer's wrapper is replaced if `replaces_the_earlier`. Otherwise it stays around the new
+        one, whose keywords then override its own.
+        """
+        wrappers = call_names.wrappers_of(self.node)
+        if wrappers and (replaces_the_earlier or ast.unparse(wrappers[-1].func) == function):
+            self.file.replace(wrappers[-1].func, function)
+        else:
+            self.pass_through(call_names.callee_of(self.node), function)
 
     def pass_through(self, node: ast.expr, function: str, before: str = "") -> None:
         """Wraps an expression in a call of `function`, unless an earlier `apply` has done that.

@@ -31,7 +31,7 @@ class Change:
     ]  # These are the new contents. A new module comes before the files that import it.
     arguments: tuple[str, ...]  # The script must be given these as well.
     was_made: bool  # True if an earlier `apply` has made this change already.
-    overridden: tuple[str, ...]  # These expressions chose a worker count, and no longer will.
+    remarks: tuple[str, ...]  # Each says of one call why it gets more than keywords, or what is overridden.
     left_out: tuple[str, ...]  # These remedies of the answer have never run on this platform.
 
     def name_of(self, path: Path) -> str:
@@ -79,9 +79,9 @@ def change_for(result: Result, folder: Path) -> Change:
         for edit in edits:
             project.require_the_checked_code(edit.answer, edit.call)
             project.require_no_unchecked_dataset(edit.answer)
-    overridden = tuple(edit.overridden for edit in edits if edit.overridden)
+    remarks = tuple(f"{edit.answer.site.place}: {' '.join(edit.remarks)}" for edit in edits if edit.remarks)
     was_made = bool(edits) and not files
-    return Change(project.folder, files, arguments, was_made, overridden, tuple(sorted(left_out)))
+    return Change(project.folder, files, arguments, was_made, remarks, tuple(sorted(left_out)))
 
 
 def _choose_edits(
@@ -101,7 +101,7 @@ def _choose_edits(
     edits = []
     for answer in answers:
         if answer.is_a_change:
-            edits.append(whole_edit(answer, project.call_of(answer)))
+            edits.append(whole_edit(answer, project.call_of(answer), project))
         else:
             logger.debug("The call at %s needs no edit, since it keeps its settings.", answer.site.place)
     return edits, ()
@@ -121,14 +121,16 @@ def _edits_beside_the_flags(answers: list[CallAnswer], project: Project) -> list
         edit = edit_beside_the_flags(answer, call)
         if edit is None and answer is answers[0]:
             return None
-        edits.append(edit or whole_edit(answer, call))
+        edits.append(edit or whole_edit(answer, call, project))
     return edits
 
 
 def _log_edit(edit: Edit) -> None:
     """Says, for `--debug`, which kind of edit a call gets and why."""
     site = edit.answer.site
-    if edit.is_direct:
+    if edit.class_test:
+        logger.debug("The call at %s gets its keywords if %s.", site.place, edit.class_test.condition)
+    elif edit.is_direct:
         given = [f"{name}={text}" for name, text in edit.keywords.items()]
         given += [f"the code of {name}" for name in edit.answer.settings.remedies]
         logger.debug("The call at %s is given %s.", site.place, ", ".join(given))

@@ -1,9 +1,10 @@
 """Decides how one call takes its answer, with the least change.
 
-There are three kinds of edit. The gentlest leaves the worker count to the script's own flag, and adds what
-that flag cannot say. The next writes the keywords into the call. The last wraps the call in a function that
-puts them into the loader as it is built. That is for a call which may build other loaders too, and for one
-from which keywords would not reach the DataLoader.
+There are four kinds of edit. The gentlest leaves the worker count to the script's own flag, and adds what
+that flag cannot say. The next writes the keywords into the call. The third puts them under a test of the
+dataset's class, which class_test.py writes. The last wraps the call in a function that puts them into the
+loader as it is built. That is for a call whose other loaders no such test tells apart, and for one from which
+keywords would not reach the DataLoader.
 """
 
 import ast
@@ -11,6 +12,8 @@ from dataclasses import dataclass
 
 from loadertune.answer import call_names
 from loadertune.answer.apply.call import Call
+from loadertune.answer.apply.class_test import ClassTest, class_test_for
+from loadertune.answer.apply.project import Project
 from loadertune.answer.assignment import assignment
 from loadertune.answer.calls import CallAnswer
 from loadertune.answer.keywords import WITHOUT_WORKERS, Value, literal
@@ -18,6 +21,7 @@ from loadertune.answer.reach import guard
 from loadertune.answer.set_up import CHAIN
 from loadertune.errors import LoadertuneError
 from loadertune.remedies.code import Code
+from loadertune.results import Settings
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Edit:
     call: Call
     keywords: dict[str, str]  # These are to be written into the call. Their values are source text.
     is_direct: bool  # True if the call's arguments reach the loader. If they do not, the call is wrapped.
+    class_test: ClassTest | None = None  # A direct edit has this if only some datasets get the keywords.
+    replaces_a_wrapper: bool = False  # True if an earlier answer's wrapper is taken off the call.
 
     @property
     def needs_the_module(self) -> bool:
@@ -40,12 +46,22 @@ class Edit:
         return bool(self.answer.init_worker or self.answer.wrap_dataset) or not self.is_direct
 
     @property
-    def overridden(self) -> str | None:
-        """The expression that chose the worker count and its place, or None unless this edit replaces it."""
+    def remarks(self) -> list[str]:
+        """The sentences that say why this edit is more than keywords, and what it overrides."""
+        remarks = []
+        if self.class_test or not self.is_direct:
+            remarks.append(guard.reason_for(self.answer))
         count = self.call.value_of("num_workers")
-        if count is None or isinstance(count, ast.Constant) or "num_workers" not in self.keywords:
-            return None
-        return f"`{ast.unparse(count)}` at {self.answer.site.place}"
+        sets_the_count = "num_workers" in self.keywords or not self.is_direct
+        if sets_the_count and count is not None and not isinstance(count, ast.Constant):
+            if self.class_test or (not self.is_direct and guard.checks_each_loader(self.answer)):
+                remarks.append(f"`{ast.unparse(count)}` now sets the worker count only for unchecked data.")
+            else:
+                remarks.append(f"`{ast.unparse(count)}` no longer sets the worker count.")
+        if self.replaces_a_wrapper:
+            earlier = ast.unparse(call_names.wrappers_of(self.call.node)[-1].func)
+            remarks.append(f"This replaces `{earlier}`, whose module you can delete once nothing uses it.")
+        return remarks
 
     @property
     def helpers(self) -> list[Code]:
@@ -61,7 +77,10 @@ class Edit:
         """The definitions that the module needs for this call alone, besides the answer's functions."""
         if self.is_direct:
             return []
-        keywords = assignment(self.answer, guard.keywords_of(self.answer))
+        entries = guard.keywords_of(self.answer)
+        for name in _idle_keywords(self.answer, self.call, self.call.has_a_spread):
+            entries.pop(name, None)
+        keywords = assignment(self.answer, entries)
         return [keywords, guard.definition_of(self.answer, chains=bool(self.answer.init_worker))]
 
     def make(self, module: str) -> None:
@@ -69,7 +88,10 @@ class Edit:
         answer = self.answer
         call = self.call
         if not self.is_direct:
-            call.pass_through(call.node.func, f"{module}.{answer.names.tuned}")
+            call.wrap_the_callee(f"{module}.{answer.names.tuned}", self.replaces_a_wrapper)
+            return
+        if self.class_test:
+            self.class_test.write(self.keywords)
             return
         dataset = call.value_of("dataset")
         if answer.wrap_dataset and dataset:
@@ -123,14 +145,16 @@ def edit_beside_the_flags(answer: CallAnswer, call: Call) -> Edit | None:
     return Edit(answer, call, texts, is_direct=True)
 
 
-def whole_edit(answer: CallAnswer, call: Call) -> Edit:
+def whole_edit(answer: CallAnswer, call: Call, project: Project) -> Edit:
     """Returns an edit that gives the whole answer, whether or not the script is given its flags."""
-    changes = answer.changes_from(*answer.present_settings, *answer.settings_with_flags)
-    if "num_workers" in changes:
-        for name in WITHOUT_WORKERS:
-            if name in answer.keywords and _may_follow_the_count(name, answer, call):
-                changes[name] = answer.keywords[name]
+    class_test = None
+    if guard.goes_by_class(answer):
+        class_test = class_test_for(answer, call, project.alternatives_of(answer))
+    changes = _changes_for(answer, call, class_test)
     texts = {name: literal(value, call.file.quote) for name, value in changes.items()}
+    if class_test and class_test.can_carry(texts) and set(texts).issubset(answer.site.takes):
+        return Edit(answer, call, texts, is_direct=True, class_test=class_test)
+
     is_direct = _reaches_the_loader(answer, call, changes)
     framework = answer.framework
     if not is_direct and framework.has_settings_object:
@@ -139,14 +163,46 @@ def whole_edit(answer: CallAnswer, call: Call) -> Edit:
             f"The loader takes its settings from a {framework.call} that is not written out in your code."
             f" Set {fields} where it is made, or train with `loadertune exec`."
         )
-    return Edit(answer, call, texts, is_direct)
+    return Edit(answer, call, texts, is_direct, replaces_a_wrapper=project.has_a_spare_wrapper(answer, call))
 
 
-def _may_follow_the_count(name: str, answer: CallAnswer, call: Call) -> bool:
+def _changes_for(answer: CallAnswer, call: Call, class_test: ClassTest | None) -> dict[str, Value]:
+    """Returns the keywords that the call must be given, whether or not the script is given its flags."""
+    hides_keywords = call.has_a_spread
+    written_earlier = {}
+    if class_test and class_test.has_the_only_spread:
+        hides_keywords = False
+        written_earlier = class_test.earlier_keywords
+
+    changes = answer.changes_from(*answer.present_settings, *answer.settings_with_flags)
+    if "num_workers" in changes:
+        for name in WITHOUT_WORKERS:
+            if name in answer.keywords and _may_follow_the_count(name, answer, call, hides_keywords):
+                changes[name] = answer.keywords[name]
+    for name in _idle_keywords(answer, call, hides_keywords):
+        if name not in written_earlier:
+            changes.pop(name, None)
+    return changes
+
+
+def _idle_keywords(answer: CallAnswer, call: Call, hides_keywords: bool) -> list[str]:
+    """Returns the keywords for workers that need not be written, since the call gets them by default.
+
+    `hides_keywords` is True if the call may get keywords that it does not show, from a `**` argument.
+    """
+    if hides_keywords or not call.is_readable or answer.site.was_wrapped:
+        return []
+    if not answer.site.has_torchs_defaults:
+        return []
+    not_the_defaults = answer.changes_from(Settings())
+    return [name for name in WITHOUT_WORKERS if name not in not_the_defaults and not call.value_of(name)]
+
+
+def _may_follow_the_count(name: str, answer: CallAnswer, call: Call, hides_keywords: bool) -> bool:
     """Returns True if this keyword's value may have been chosen for the old worker count."""
     if call.value_of(name):
         return True
-    if call.has_a_spread and answer.settings.num_workers == 0:
+    if hides_keywords and answer.settings.num_workers == 0:
         return True
     if name == "multiprocessing_context":
         return answer.workload.context_depends_on_count
@@ -161,6 +217,8 @@ def _reaches_the_loader(answer: CallAnswer, call: Call, keywords: dict[str, Valu
     """Returns True if these keywords and the answer's code can be written as arguments of the call."""
     if guard.may_build_others(answer):
         return False
+    if answer.site.was_wrapped:
+        return False  # The earlier answer's wrapper would override the call's own keywords.
     if not call.is_readable:
         return False
     to_pass = set(keywords)

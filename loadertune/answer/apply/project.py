@@ -6,17 +6,20 @@ compared with the code that the project has now.
 
 import ast
 import os
+import re
 import stat
 from dataclasses import replace
 from pathlib import Path
 
 from loadertune.analysis import definitions
+from loadertune.analysis.program import Program, root_name_of
 from loadertune.analysis.source import is_library
 from loadertune.answer import call_names
 from loadertune.answer.apply.call import Call
 from loadertune.answer.apply.source_file import SourceFile
 from loadertune.answer.calls import CallAnswer
 from loadertune.answer.reach import guard
+from loadertune.answer.reach.alternatives import Alternative
 from loadertune.answer.reach.survey import Survey
 from loadertune.errors import LoadertuneError
 
@@ -71,13 +74,37 @@ class Project:
         node = call_names.call_of(site, call_names.calls_among(ast.walk(file.tree)))
         if node is None:
             raise changed_since_the_tuning(site.file)
-        if _is_in_an_earlier_patch(node, file):
+        earlier_code = self._earlier_code_around(node, answer)
+        if _is_in_an_earlier_patch(node, file) or "def building_with(" in earlier_code:
             raise LoadertuneError(
                 f"The loader is built through an earlier answer in {site.file}, which would override this"
                 f" one. Take its `tuned(...)` off the call in your code. {TUNE_AGAIN}"
             )
         prefix = answer.framework.keyword_prefix if site.prefix else ""
         return Call(file, node, site.positional, prefix)
+
+    def alternatives_of(self, answer: CallAnswer) -> list[Alternative]:
+        """Returns the ways in which the call's dataset may be built, or [] if some of them are unknown."""
+        return Survey(answer.site, self.folder).alternatives()
+
+    def has_a_spare_wrapper(self, answer: CallAnswer, call: Call) -> bool:
+        """Returns True if an earlier answer's wrapper is around the call, and gives it only keywords.
+
+        The new answer can then take its place. A wrapper that adds code must stay, since the data was checked
+        with that code.
+        """
+        earlier_code = self._earlier_code_around(call.node, answer)
+        return bool(earlier_code) and not re.search(r"def \w*(init_worker|wrap_dataset)\(", earlier_code)
+
+    def _earlier_code_around(self, call: ast.Call, answer: CallAnswer) -> str:
+        """Returns the source of the module whose `tuned` was around the call in the tuning, or else ""."""
+        if not answer.site.was_wrapped or not call_names.is_as_tuned(call, answer.site):
+            return ""
+        wrappers = call_names.wrappers_of(call)
+        if not wrappers:
+            return ""
+        module = root_name_of(wrappers[-1].func)
+        return Program([]).text_of(str(self.path_of(answer).with_name(f"{module}.py")))
 
     def with_todays_source(self, answer: CallAnswer) -> CallAnswer:
         """Returns the answer with what the source shows now, such as a new caller of a helper function.

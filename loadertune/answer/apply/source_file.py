@@ -56,6 +56,7 @@ class SourceFile:
         self._lines: list[str] = _LINE.findall(self._text)
         # Each splice is the start and the end of a piece of the text, and what takes its place.
         self._splices: list[tuple[int, int, str]] = []
+        self._new_names: set[str] = set()
         # New strings get the kind of quotes that the file has more of.
         self.quote = "'" if self._text.count("'") > self._text.count('"') else '"'
 
@@ -81,6 +82,65 @@ class SourceFile:
         new_node = ast.parse(new, mode="eval").body
         if ast.dump(node) != ast.dump(new_node):
             self._splices.append((self._start(node), self._end(node), self._with_its_comments(node, new)))
+
+    def replace_keyword(self, keyword: ast.keyword, new: str) -> None:
+        """Replaces a whole argument, such as `num_workers=4`."""
+        self._splices.append((self._start(keyword), self._end(keyword), new))
+
+    def can_remove(self, keyword: ast.keyword, call: ast.Call) -> bool:
+        """Returns True if an argument is on one line, with no comment between it and the one before."""
+        gap = self._text[self._end_of_the_argument_before(keyword, call) : self._start(keyword)]
+        return gap.strip() == "," and keyword.lineno == keyword.end_lineno
+
+    def remove(self, keyword: ast.keyword, call: ast.Call) -> None:
+        """Removes an argument for which `can_remove` is true, with the comma before it."""
+        self._splices.append((self._end_of_the_argument_before(keyword, call), self._end(keyword), ""))
+
+    def _end_of_the_argument_before(self, keyword: ast.keyword, call: ast.Call) -> int:
+        """Returns the index in the text at which the previous argument ends, or else the callee."""
+        ends = [self._end(part) for part in (call.func, *_parts_of(call))]
+        return max(end for end in ends if end <= self._start(keyword))
+
+    def statement_that_is(self, call: ast.Call) -> ast.stmt | None:
+        """Returns the statement that only assigns or returns this call, if that statement begins a line."""
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Assign | ast.AnnAssign | ast.Return) and node.value is call:
+                begins_its_line = node.col_offset == len(self._indent_of(node.lineno))
+                continues_a_line = node.lineno > 1 and self._lines[node.lineno - 2].rstrip().endswith("\\")
+                if begins_its_line and not continues_a_line:
+                    return node
+        return None
+
+    def statement_above(self, statement: ast.stmt) -> ast.stmt | None:
+        """Returns the statement before this one in the same block, or None if it is the first."""
+        for node in ast.walk(self.tree):
+            for field in ("body", "orelse", "finalbody"):
+                block = getattr(node, field, None)
+                if isinstance(block, list) and statement in block[1:]:
+                    above: ast.stmt = block[block.index(statement) - 1]
+                    return above
+        return None
+
+    def add_lines_above(self, statement: ast.stmt, lines: Sequence[str]) -> None:
+        """Inserts lines above a statement that begins its line, indented as it is."""
+        line_break = self._newline(statement.lineno) + self._indent_of(statement.lineno)
+        self._insert(self._start(statement), "".join(line + line_break for line in lines))
+
+    @property
+    def one_indent(self) -> str:
+        """The text that indents a block by one more level."""
+        return "\t" if self._is_indented_with_tabs else "    "
+
+    def unused_name(self, wanted: str) -> str:
+        """Returns a name for a new variable, with a number if the file or another edit has that name."""
+        taken = {*re.findall(r"\w+", self._text), *self._new_names}
+        name = wanted
+        number = 1
+        while name in taken:
+            number += 1
+            name = f"{wanted}_{number}"
+        self._new_names.add(name)
+        return name
 
     def surround(self, first: Node, last: Node, before: str, after: str) -> None:
         """Inserts `before` in front of the first node, and `after` behind the last."""
@@ -199,6 +259,17 @@ class SourceFile:
     @property
     def variables(self) -> set[str]:
         """The names that the file binds anywhere, other than by importing a module of that name."""
+        names = self.assigned_names
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.ImportFrom) and node.module:
+                names.update(alias.asname or alias.name for alias in node.names)
+            elif isinstance(node, ast.alias) and node.asname:
+                names.add(node.asname)
+        return names
+
+    @property
+    def assigned_names(self) -> set[str]:
+        """The names that the file binds anywhere, other than by an import."""
         names = set()
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
@@ -207,10 +278,6 @@ class SourceFile:
                 names.add(node.arg)
             elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
                 names.add(node.name)
-            elif isinstance(node, ast.ImportFrom) and node.module:
-                names.update(alias.asname or alias.name for alias in node.names)
-            elif isinstance(node, ast.alias) and node.asname:
-                names.add(node.asname)
         return names
 
     def _with_its_comments(self, node: ast.expr, new: str) -> str:

@@ -63,6 +63,7 @@ def candidates_for(
     loader's constructor must be running.
     """
     users_frames = [frame for frame in source.frames() if source.is_users_code(frame)]
+    users_frames = sites.outside_our_wrapper(users_frames)
     dataset = sites.dataset_name(loader.dataset)
     if users_frames:
         caller = users_frames[0]

@@ -3,7 +3,8 @@
 `apply` and the snippet use it where writing keywords into the call would not do. It has only the parts that
 the call needs:
 
-- If the call may build other loaders, `tuned` compares each loader's makeup with those that were checked.
+- If the call may build other loaders, `tuned` compares each loader with those that were checked. It compares
+  only the dataset's class if that tells them apart, and otherwise the whole makeup.
 - If the call may be given a worker_init_fn, `tuned` calls that function after the answer's.
 - If keywords do not get from the call to its DataLoader, `tuned` patches DataLoader while the call runs. Such
   a call may build any number of loaders, so their makeups are compared too.
@@ -17,9 +18,12 @@ from loadertune.answer.set_up import CHAIN, INDENT, WIDTH
 from loadertune.errors import LoadertuneError
 from loadertune.remedies.code import Code, printed_code
 from loadertune.results import CallSite
+from loadertune.units import listed
 
 _MAKEUP = printed_code(__package__, "printed_makeup")
 _BUILDING = printed_code(__package__, "printed_building")
+_NOTICE = printed_code(__package__, "printed_notice")
+_DOTTED_NAME = re.compile(r"[\w.]{1,60}", re.ASCII)
 
 _AROUND_A_CONSTRUCTOR = '''\
 def {tuned}(make_loader):
@@ -34,11 +38,9 @@ def {tuned}(make_loader):
 _AROUND_A_SHARED_CONSTRUCTOR = '''\
 def {tuned}(make_loader):
     """Gives {loader_kwargs} only to loaders like the checked ones."""
-{checked}
-
+{preamble}
     def build(dataset, *args, **kwargs):
-        if {test}:
-{steps}
+{body}
         return make_loader(dataset, *args, **kwargs)
 
     return build'''
@@ -46,14 +48,34 @@ def {tuned}(make_loader):
 _AROUND_ANY_FUNCTION = '''\
 def {tuned}(function):
     """Gives {loader_kwargs} only to loaders like the checked ones."""
-{checked}
-
+{preamble}
     def adjust(kwargs):
         dataset = kwargs["dataset"]
-        if {test}:
-{steps}
+{body}
 
     return building_with(function, adjust)'''
+
+_TEST_OF_THE_CLASS = """\
+inner = dataset
+while type(inner).__name__ == "Subset":
+    inner = inner.dataset
+if type(inner).__name__ in checked:
+{steps}"""
+
+_TEST_OF_THE_OUTERMOST_CLASS = """\
+if type(dataset).__name__ in checked:
+{steps}"""
+
+_TEST_OF_THE_MAKEUP = """\
+if makeup_of(dataset, kwargs.get("collate_fn")) in checked:
+{steps}
+else:
+    say_once(
+        f"{{__name__}}.{tuned}: a loader of "
+        f"{{type(dataset).__name__}} keeps its own settings, since "
+        "it is not like the checked ones. If you have changed it, "
+        "tune again with `loadertune run`."
+    )"""
 
 
 def sites_of(answer: Answer) -> list[CallSite]:
@@ -63,7 +85,46 @@ def sites_of(answer: Answer) -> list[CallSite]:
 
 def may_build_others(answer: Answer) -> bool:
     """Returns True if the tuned call may also build loaders that were not checked, as a helper may."""
+    if goes_by_class(answer):
+        return bool(_unchecked_classes_of(answer))
     return any(site.builds_others for site in sites_of(answer))
+
+
+def goes_by_class(answer: Answer) -> bool:
+    """Returns True if the class of a dataset, inside any Subsets, shows whether its loader was checked."""
+    sites = sites_of(answer)
+    return bool(sites) and all(site.possible_classes for site in sites)
+
+
+def checked_classes_of(answer: Answer) -> list[str]:
+    """Returns the name of the class of each dataset that was checked, inside any Subsets."""
+    return _as_class_names({site.dataset_class for site in sites_of(answer)})
+
+
+def _unchecked_classes_of(answer: Answer) -> list[str]:
+    """Returns the other classes that the source shows for the call's dataset."""
+    possible: set[str] = set()
+    for site in sites_of(answer):
+        possible.update(site.possible_classes)
+    return _as_class_names(possible.difference(checked_classes_of(answer)))
+
+
+def reason_for(answer: Answer) -> str:
+    """Returns one sentence on why the call cannot simply be given the answer's keywords."""
+    if not may_build_others(answer):
+        if may_lose_their_init(answer) and _keywords_get_through(answer):
+            return "The call may be given another worker_init_fn, which must still run."
+        return "The call's own arguments cannot carry these settings to its DataLoader."
+    if goes_by_class(answer):
+        others = _unchecked_classes_of(answer)
+        if len(others) > 1:
+            return f"The dataset may also be of the classes {listed(others)}, which were not checked."
+        article = "an" if others[0][0] in "AEIOU" else "a"
+        return f"The dataset may also be {article} {others[0]}, which was not checked."
+    for site in sites_of(answer):
+        if _DOTTED_NAME.fullmatch(site.depends_on):  # The text may come from a stranger's result file.
+            return f"Depending on `{site.depends_on}`, the call may also load data that was not checked."
+    return "The source does not show all that the call may load, and other data was not checked."
 
 
 def may_lose_their_init(answer: Answer) -> bool:
@@ -88,8 +149,8 @@ def helpers_of(answer: Answer, chains: bool) -> list[Code]:
     `chains` is True if the wrapper must run the user's own worker_init_fn after the tuned one.
     """
     helpers = []
-    if _checks_each_loader(answer) and _knows_makeups(answer):
-        helpers.append(_MAKEUP)
+    if checks_each_loader(answer) and _compares_makeups(answer):
+        helpers += [_MAKEUP, _NOTICE]
     if chains:
         helpers.append(CHAIN)
     if not _keywords_get_through(answer):
@@ -117,26 +178,33 @@ def definition_of(answer: Answer, chains: bool) -> str:
     """
     names = answer.names
     steps = _steps_of(answer, chains)
-    if not _checks_each_loader(answer):
+    if not checks_each_loader(answer):
         return _AROUND_A_CONSTRUCTOR.format(
             tuned=names.tuned, loader_kwargs=names.loader_kwargs, steps=textwrap.indent(steps, 2 * INDENT)
         )
 
-    if _knows_makeups(answer):
-        test = 'makeup_of(dataset, kwargs.get("collate_fn")) in checked'
+    if _compares_makeups(answer):
+        test = _TEST_OF_THE_MAKEUP
         items = [_as_a_set(makeup) for makeup in _makeups_of(answer)]
+    elif goes_by_class(answer) and _keywords_get_through(answer):
+        test = _TEST_OF_THE_CLASS
+        items = [literal(name) for name in checked_classes_of(answer)]
     else:
-        test = "type(dataset).__name__ in checked"
-        items = [literal(name) for name in _classes_of(answer)]
+        test = _TEST_OF_THE_OUTERMOST_CLASS
+        items = [literal(name) for name in _outermost_classes_of(answer)]
+    comment = textwrap.fill(
+        reason_for(answer), WIDTH - len(INDENT), initial_indent="# ", subsequent_indent="# "
+    )
+    preamble = f"{comment}\n{_assignment_of_checked(items)}\n"
+    body = test.format(tuned=names.tuned, steps=textwrap.indent(steps, INDENT))
     template = _AROUND_ANY_FUNCTION
     if _keywords_get_through(answer):
         template = _AROUND_A_SHARED_CONSTRUCTOR
     return template.format(
         tuned=names.tuned,
         loader_kwargs=names.loader_kwargs,
-        checked=textwrap.indent(_assignment_of_checked(items), INDENT),
-        test=test,
-        steps=textwrap.indent(steps, 3 * INDENT),
+        preamble=textwrap.indent(preamble, INDENT),
+        body=textwrap.indent(body, 2 * INDENT),
     )
 
 
@@ -157,7 +225,7 @@ def _steps_of(answer: Answer, chains: bool) -> str:
     return "\n".join(steps)
 
 
-def _checks_each_loader(answer: Answer) -> bool:
+def checks_each_loader(answer: Answer) -> bool:
     """Returns True if the generated wrapper may meet loaders that were not checked, and must skip them."""
     return may_build_others(answer) or not _keywords_get_through(answer)
 
@@ -171,6 +239,16 @@ def _keywords_get_through(answer: Answer) -> bool:
     if _knows_makeups(answer):
         needed.add("collate_fn")
     return all(site.takes_keywords and needed.issubset(site.takes) for site in sites_of(answer))
+
+
+def _compares_makeups(answer: Answer) -> bool:
+    """Returns True if a wrapper that skips unchecked loaders must look at more than the dataset's class.
+
+    A wrapper that patches DataLoader always must, since the source does not show what is built inside it.
+    """
+    if goes_by_class(answer) and _keywords_get_through(answer):
+        return False
+    return _knows_makeups(answer)
 
 
 def _knows_makeups(answer: Answer) -> bool:
@@ -190,15 +268,16 @@ def _makeups_of(answer: Answer) -> list[tuple[str, ...]]:
     return list(dict.fromkeys(makeups))
 
 
-def _classes_of(answer: Answer) -> list[str]:
+def _outermost_classes_of(answer: Answer) -> list[str]:
     """Returns the name of the outermost class of each dataset that was checked."""
-    classes = set()
-    for site in sites_of(answer):
-        outermost, _, _ = site.dataset.partition("/")
-        if not outermost.isidentifier():
-            raise LoadertuneError("This result is damaged: it names no dataset's class. Tune again.")
-        classes.add(outermost)
-    return sorted(classes)
+    return _as_class_names({site.dataset.partition("/")[0] for site in sites_of(answer)})
+
+
+def _as_class_names(names: set[str]) -> list[str]:
+    """Returns the names in order. Raises unless each is safe to print as code, as a stranger's may not be."""
+    if not all(name.isidentifier() for name in names):
+        raise LoadertuneError("This result is damaged: it names no dataset's class. Tune again.")
+    return sorted(names)
 
 
 def _as_a_set(names: tuple[str, ...]) -> str:

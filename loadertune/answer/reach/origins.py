@@ -51,7 +51,8 @@ class Origins:
         self._program = program
         self._folder = folder
         self._files = files
-        self._has_a_branch = False
+        # For each place where the source picks between objects, this has a name that the pick depends on.
+        self._choices: list[str] = []
         # These are the names of the parameters and attributes that are given a setting.
         self._given_settings = set(_USUAL_SETTINGS)
         # For each function that the trace has entered through a call, this has that call.
@@ -66,7 +67,15 @@ class Origins:
         That is so if the source picks between objects on the way, or if one of the user's classes branches on
         a value from a flag or a config file.
         """
-        return self._has_a_branch or any(self._tests_a_setting(kind) for kind in self.classes)
+        return bool(self.choices)
+
+    @property
+    def choices(self) -> list[str]:
+        """For each choice, the name of a variable or a function that it depends on, or "" if it has none."""
+        choices = list(self._choices)
+        for kind in self.classes:
+            choices += self._settings_tested_by(kind)
+        return choices
 
     def add(self, node: ast.expr) -> bool:
         """Follows an expression back through the source, and records the code that its value is made from.
@@ -100,7 +109,7 @@ class Origins:
         for child in ast.iter_child_nodes(node):
             has_a_setting |= self._trace(child)
         if _chooses_between_objects(node, has_a_setting):
-            self._has_a_branch = True
+            self._choices.append(_deciding_name_in(node))
         return has_a_setting
 
     def _trace_variable(self, node: ast.Name) -> bool:
@@ -113,7 +122,7 @@ class Origins:
             for generator in getattr(outer, "generators", ()):
                 if node.id in _names_in(generator.target):
                     if self._builds_a_loader_for_each_item(outer, node):
-                        self._has_a_branch = True
+                        self._choices.append(node.id)
                     return self.add(generator.iter)
             if isinstance(outer, source.FunctionNode) and node.id in self._program.locals_of(outer):
                 return self._trace_bindings(node.id, outer)
@@ -138,7 +147,7 @@ class Origins:
             if isinstance(node, ast.Global) and variable.name in node.names:
                 is_a_setting = True
                 if variable.name not in _USUAL_SETTINGS:
-                    self._has_a_branch = True
+                    self._choices.append(variable.name)
         return is_a_setting
 
     def _trace_bindings(self, name: str, scope: Scope) -> bool:
@@ -156,7 +165,7 @@ class Origins:
         if len(binders) > 1 and any(self._is_conditional(binder) for binder in binders):
             if all(self._binds_a_literal(binder) for binder in binders):
                 return True  # A choice between numbers or strings is like a flag.
-            self._has_a_branch = True
+            self._choices.append(name)
         if not is_a_setting:
             self._trace_changes(name, scope)
         return is_a_setting
@@ -167,11 +176,11 @@ class Origins:
         If one may add code in a branch or a loop, it records that the dataset may differ between runs.
         """
         for statement in nodes_in(scope):
-            if not isinstance(statement, ast.Assign | ast.Expr) or not _changes_the_object(statement, name):
+            if not isinstance(statement, ast.Assign | ast.Expr) or not changes_the_object(statement, name):
                 continue
             self.add(statement.value)
             if _may_be_code(statement.value) and self._is_conditional(statement):
-                self._has_a_branch = True
+                self._choices.append(name)
 
     def _trace_binder(self, name: str, binder: ast.AST) -> bool:
         """Follows back a parameter, an import, a definition or an assigned target that binds this name.
@@ -209,7 +218,7 @@ class Origins:
                 self.names.add(alias.name)
         imported = self._program.imported_as(name, statement)
         if imported is None:
-            self.libraries.update(_packages_behind(name, statement))
+            self.libraries.update(packages_behind(name, statement))
         return self._trace_imported(imported)
 
     def _trace_imported(self, imported: Global | None) -> bool:
@@ -234,7 +243,7 @@ class Origins:
         if source.mentions_epochs(loop) and ast.unparse(loop.iter).startswith("range("):
             return True
         self.loops.append(loop)
-        self._has_a_branch = True
+        self._choices.append(_first_name_in(loop.target))
         return False
 
     def _trace_attribute(self, node: ast.Attribute) -> bool:
@@ -247,7 +256,7 @@ class Origins:
         owner = node.value
         if isinstance(owner, ast.Name) and owner.id in _SELF:
             return self._trace_member(node)
-        for binder in self._binders_of(owner):
+        for binder in self.binders_of(owner):
             if isinstance(binder, ast.ClassDef):
                 return self._trace(owner)
             if isinstance(binder, Import):
@@ -259,7 +268,7 @@ class Origins:
         if isinstance(owner, ast.Attribute) and self._is_from_an_import(node):
             return self._trace(owner) or self._trace_imported(self._global_named_by(node))
         if _NAME_OF_CODE.search(node.attr):
-            self._has_a_branch = True
+            self._choices.append(node.attr)
         return True
 
     def _trace_member(self, node: ast.Attribute) -> bool:
@@ -287,7 +296,7 @@ class Origins:
         # A placeholder such as `self.data = None` is no alternative.
         alternatives = [target for target in assigned if not self._binds_a_literal(target)]
         if len(alternatives) > 1:
-            self._has_a_branch = True
+            self._choices.append(node.attr)
         return is_a_setting
 
     def _trace_call(self, call: ast.Call) -> bool:
@@ -298,7 +307,7 @@ class Origins:
         """
         self.called.add(source.name_of(call.func))
         has_a_setting = self._trace(call.func)
-        callees = self._definitions_of(call.func)
+        callees = self.definitions_of(call.func)
         has_a_setting |= self._trace_arguments(call, callees)
 
         functions = [callee for callee in callees if isinstance(callee, Function)]
@@ -310,7 +319,7 @@ class Origins:
 
         name = source.name_of(call.func)
         if has_a_setting and _FACTORY.fullmatch(name) and not _only_reads_a_setting(call):
-            self._has_a_branch = True
+            self._choices.append(name)
         if name in _USUAL_SETTINGS:
             return True
         # An object that is built from a setting is no setting itself, unless it is a path.
@@ -352,7 +361,7 @@ class Origins:
             if isinstance(node, ast.Return) and node.value:
                 returned.append(node.value)
         if len(returned) > 1:
-            self._has_a_branch = True
+            self._choices.append(function.name)
         is_a_setting = False
         for value in returned:
             is_a_setting |= self.add(value)
@@ -371,25 +380,25 @@ class Origins:
         if function in self._entered_by:
             uses: list[ast.AST] = [self._entered_by[function]]
         else:
-            uses = list(self._uses_of(function))
+            uses = list(self.uses_of(function))
             self.callers += uses
 
         is_unknown = not uses
         are_settings = []
         for use in uses:
-            value = _value_for(parameter, function, use)
+            value = value_for(parameter, function, use)
             if value is None:
                 is_unknown = True
             else:
                 are_settings.append(self.add(value))
         # Several callers are a choice, unless each of them is known to pass only a setting.
         if len(uses) > 1 and (is_unknown or not all(are_settings)):
-            self._has_a_branch = True
+            self._choices.append(parameter.arg)
         if is_unknown and _NAME_OF_CODE.search(parameter.arg):
-            self._has_a_branch = True
+            self._choices.append(parameter.arg)
         return is_unknown or any(are_settings)
 
-    def _uses_of(self, function: source.FunctionNode) -> Iterator[ast.AST]:
+    def uses_of(self, function: source.FunctionNode) -> Iterator[ast.AST]:
         """Yields each call of a function, and each other place that names it, in any file of the project."""
         if isinstance(function, ast.Lambda):
             return
@@ -425,8 +434,8 @@ class Origins:
             else:
                 yield node
 
-    def _tests_a_setting(self, kind: ast.ClassDef) -> bool:
-        """Returns True if this class branches on a value that may come from a flag or a config file."""
+    def _settings_tested_by(self, kind: ast.ClassDef) -> list[str]:
+        """Returns the names on which this class branches, of values that may come from a flag or a config."""
         settings = set(self._given_settings)
         for node in ast.walk(kind):
             # An assignment such as `self.mode = mode` passes the setting on to another name.
@@ -434,13 +443,14 @@ class Origins:
                 continue
             if _names_in(node.value) & settings:
                 settings.update(source.name_of(target) for target in node.targets)
+        tested = []
         for node in ast.walk(kind):
             selector = _selector_of(node)
-            if selector is not None and _names_in(selector) & settings:
-                return True
-        return False
+            if selector is not None:
+                tested += sorted(_names_in(selector) & settings)
+        return tested
 
-    def _binders_of(self, node: ast.expr) -> list[ast.AST]:
+    def binders_of(self, node: ast.expr) -> list[ast.AST]:
         """Returns the nodes that bind a variable. The list is empty for any other kind of expression."""
         if not isinstance(node, ast.Name):
             return []
@@ -456,7 +466,7 @@ class Origins:
         """Returns True if the first name of `a.b.c` is imported."""
         while isinstance(node, ast.Attribute):
             node = node.value
-        return any(isinstance(binder, Import) for binder in self._binders_of(node))
+        return any(isinstance(binder, Import) for binder in self.binders_of(node))
 
     def _global_named_by(self, node: ast.expr) -> Global | None:
         """Returns what an imported name or `module.name` stands for, if that is in the user's files."""
@@ -465,16 +475,16 @@ class Origins:
             if owner is None or owner.name:
                 return None  # The owner is not one of the user's modules.
             return self._program.member_of(owner, node.attr)
-        for binder in self._binders_of(node):
+        for binder in self.binders_of(node):
             if isinstance(binder, Import):
                 imported = self._program.imported_as(source.name_of(node), binder)
                 if imported:
                     return imported
         return None
 
-    def _definitions_of(self, callee: ast.expr) -> list[Function | ast.ClassDef]:
+    def definitions_of(self, callee: ast.expr) -> list[Function | ast.ClassDef]:
         """Returns the user's functions and classes that a callee may be, following any chain of imports."""
-        found: list[ast.AST] = list(self._binders_of(callee))
+        found: list[ast.AST] = list(self.binders_of(callee))
         if isinstance(callee, ast.Attribute) and ast.unparse(callee.value) in _SELF:
             for outer in self._program.around(callee):
                 if isinstance(outer, ast.ClassDef):
@@ -537,6 +547,25 @@ def _chooses_between_objects(node: ast.AST, has_a_setting: bool) -> bool:
     return False
 
 
+def _deciding_name_in(choice: ast.AST) -> str:
+    """Returns a name that decides which object an expression picks, as `args.flip` may in a conditional."""
+    if isinstance(choice, ast.IfExp):
+        return _first_name_in(choice.test)
+    if isinstance(choice, ast.Subscript):
+        return _first_name_in(choice.slice)
+    if isinstance(choice, ast.BinOp):
+        return _first_name_in(choice.right)
+    return _first_name_in(choice)
+
+
+def _first_name_in(node: ast.AST) -> str:
+    """Returns the first variable within a node, with its attributes as in `args.flip`, or else ""."""
+    for inner in ast.walk(node):
+        if isinstance(inner, ast.Name | ast.Attribute) and re.fullmatch(r"[\w.]+", ast.unparse(inner)):
+            return ast.unparse(inner)
+    return ""
+
+
 def _selector_of(node: ast.AST) -> ast.expr | None:
     """Returns the expression that decides which code this node runs, or None if it makes no choice."""
     if isinstance(node, ast.If | ast.IfExp):
@@ -548,7 +577,7 @@ def _selector_of(node: ast.AST) -> ast.expr | None:
     return None
 
 
-def _changes_the_object(statement: ast.Assign | ast.Expr, name: str) -> bool:
+def changes_the_object(statement: ast.Assign | ast.Expr, name: str) -> bool:
     """Returns True if the statement changes the object in a variable, and does not bind a variable anew."""
     if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
         return False
@@ -599,7 +628,7 @@ def _module_name_of(file: str) -> str:
     return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
 
 
-def _packages_behind(name: str, statement: Import) -> list[str]:
+def packages_behind(name: str, statement: Import) -> list[str]:
     """Returns the top-level packages from which an import statement takes this name."""
     if isinstance(statement, ast.ImportFrom):
         module = statement.module or ""
@@ -624,7 +653,7 @@ def _positional_names(callee: source.FunctionNode | ast.ClassDef) -> list[str]:
     return [source.name_of(member.target) for member in callee.body if isinstance(member, ast.AnnAssign)]
 
 
-def _value_for(parameter: ast.arg, function: source.FunctionNode, use: ast.AST) -> ast.expr | None:
+def value_for(parameter: ast.arg, function: source.FunctionNode, use: ast.AST) -> ast.expr | None:
     """Returns the expression that one use of a function gives a parameter, or None if the source hides it."""
     if not isinstance(use, ast.Call):
         return None

@@ -19,6 +19,8 @@ from loadertune.analysis.effects import written_by
 from loadertune.analysis.program import Function, Global, Import, Program, root_name_of
 from loadertune.answer import call_names
 from loadertune.answer.names import SETTINGS_MODULE
+from loadertune.answer.reach import spreads
+from loadertune.answer.reach.alternatives import Alternative, alternatives_of
 from loadertune.answer.reach.origins import Origins
 from loadertune.answer.reach.trainer_datasets import calls_with_another_dataset
 from loadertune.results import KEYWORDS, CallSite
@@ -62,13 +64,25 @@ class Survey:
         """
         if self._call is None or not self._site.fingerprint:
             return self._site
+        builds_others = self._builds_others(self._origins)
+        choices = self._origins.choices
         return replace(
             self._site,
             set_up=self.set_up(),
-            builds_others=self._builds_others(),
+            builds_others=builds_others,
+            depends_on=choices[0] if choices else "",
+            possible_classes=self._possible_classes() if builds_others else (),
+            has_torchs_defaults=self._calls_torchs_loader(),
             init_varies=self._init_varies(),
             takes_keywords=self._takes_keywords(),
         )
+
+    def alternatives(self) -> list[Alternative]:
+        """Returns the ways in which the call's dataset may be built, or [] if some of them are unknown."""
+        dataset = self._argument("dataset") if self._call else None
+        if dataset is None:
+            return []
+        return alternatives_of(dataset, self.program, self._new_origins())
 
     def set_up(self) -> str:
         """Returns a hash of the code that puts the dataset together, and of the code that changes it.
@@ -195,22 +209,42 @@ class Survey:
             return [callee, dataset]
         return [callee, dataset, collate_fn]
 
-    def _builds_others(self) -> bool:
+    def _possible_classes(self) -> tuple[str, ...]:
+        """Returns the classes that the call's dataset may have, if the class alone shows a checked loader.
+
+        That is so if one constructor call builds the checked class, and neither that call nor the rest of the
+        loader's call has a choice in it. Otherwise the result is empty.
+        """
+        alternatives = self.alternatives()
+        constructors = {other.call for other in alternatives if other.class_name == self._site.dataset_class}
+        if len(constructors) != 1:
+            return ()
+        origins = self._new_origins()
+        origins.add(constructors.pop())
+        for expression in self._expressions_that_make_samples():
+            if expression is not self._argument("dataset"):
+                origins.add(expression)
+        if self._builds_others(origins):
+            return ()
+        return tuple(sorted({other.class_name for other in alternatives}))
+
+    def _builds_others(self, origins: Origins) -> bool:
         """Returns True if the call may also build a loader with another dataset, transform or collate_fn.
 
-        The tuned settings were not checked with those, and must be kept from such a loader.
+        The tuned settings were not checked with those, and must be kept from such a loader. `origins` has
+        traced the code that makes the samples.
         """
         if self._site.prefix:
             return False  # The call makes a framework's settings, and no guard can go around that.
-        if self._origins.has_a_choice:
+        if origins.has_a_choice:
             return True
-        if self._has_star_kwargs() and self._is_mentioned("collate_fn"):
+        if self._may_unpack("collate_fn") and self._is_mentioned("collate_fn"):
             return True
-        if not self._origins.has_settings:
+        if not origins.has_settings:
             return False
         # A value from outside the source may be the dataset itself, unless the trace has met its classes.
         classes = set(self._site.dataset.split("/")) - {"Subset", "list"}
-        has_met_its_classes = bool(classes) and classes <= self._origins.names
+        has_met_its_classes = bool(classes) and classes <= origins.names
         return not has_met_its_classes
 
     def _init_varies(self) -> bool:
@@ -219,7 +253,7 @@ class Survey:
             return True
         given = self._argument("worker_init_fn")
         if given is None:
-            return self._has_star_kwargs()
+            return self._may_unpack("worker_init_fn")
         origins = self._new_origins()
         is_a_setting = origins.add(given)
         return is_a_setting or origins.has_a_choice or isinstance(given, ast.IfExp | ast.BoolOp)
@@ -262,9 +296,21 @@ class Survey:
             return True
         return "partial" in origins.names or origins.has_settings
 
-    def _has_star_kwargs(self) -> bool:
+    def _calls_torchs_loader(self) -> bool:
+        """Returns True if the callee is torch's DataLoader, and no subclass, partial or other function."""
+        origins = self._origins_of_the_callee
+        is_indirect = origins.classes or origins.called or origins.has_settings or origins.has_a_choice
+        return self._site.call == "DataLoader" and origins.libraries == {"torch"} and not is_indirect
+
+    def _may_unpack(self, name: str) -> bool:
+        """Returns True if the loader's call may get this keyword from an argument such as `**kwargs`."""
         assert self._call
-        return any(keyword.arg is None for keyword in self._call.keywords)
+        if any(keyword.arg == name for keyword in self._call.keywords):
+            return False  # Python refuses a keyword that is given twice.
+        for keyword in self._call.keywords:
+            if keyword.arg is None and spreads.may_hold(keyword.value, name, self.program, self._origins):
+                return True
+        return False
 
     def _is_mentioned(self, word: str) -> bool:
         """Returns True if any of the user's own files has this word."""

@@ -142,6 +142,23 @@ def _files_defining(dataset: Any) -> list[str]:
     return files
 
 
+def outside_our_wrapper(users_frames: list[FrameType]) -> list[FrameType]:
+    """Return the frames from the user's own call outwards, if `apply` has wrapped that call.
+
+    In `loader_settings.tuned(DataLoader)(...)`, the innermost frames are those of loader_settings.py. The
+    frames of any other call are returned as they are. Both lists are innermost first.
+    """
+    outer = list(
+        itertools.dropwhile(lambda frame: call_names.is_our_file(frame.f_code.co_filename), users_frames)
+    )
+    if not outer or len(outer) == len(users_frames):
+        return users_frames
+    call = call_at(outer[0])
+    if call and call_names.wrappers_of(call):
+        return outer
+    return users_frames
+
+
 def site_of(
     stack: list[FrameType],
     users_frames: list[FrameType],
@@ -158,6 +175,7 @@ def site_of(
     folder = reader.folder
     # The outermost frame is the trial process's own.
     users_frames = [frame for frame in users_frames if frame.f_back]
+    users_frames = outside_our_wrapper(users_frames)
     if not users_frames:
         return CallSite("<unknown>:0", "", ())
 
@@ -207,6 +225,7 @@ def site_of(
         prefix=prefix,
         takes=takes,
         positional=positional,
+        was_wrapped=bool(call_names.wrappers_of(call)),
     )
 
 
