@@ -11,7 +11,7 @@ from loadertune.answer.set_up import INDENT, WIDTH
 from loadertune.results import PICKLING, Settings
 from loadertune.units import listed
 
-_PERSISTENCE_WARNING = "  # they miss later changes to the dataset"
+_PERSISTENCE_WARNING = "  # workers miss later dataset changes"
 _MAIN_GUARD_ADVICE = 'Paste at the top level, and train under `if __name__ == "__main__":`.'
 
 

@@ -1,6 +1,7 @@
 """The command line: parse, call, print. Standard output carries the answer and nothing else."""
 
 import errno
+import functools
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from loadertune.cli import adopting, checking, decorator, handoff, results, selfcheck, tuning, watching
+from loadertune.cli.help_text import NO_VALUE, PlainCommand, as_a_switch
 from loadertune.errors import LoadertuneError
 from loadertune.report import terminal
 from loadertune.version import VERSION
@@ -20,6 +22,9 @@ class TuneByDefault(TyperGroup):
         if args and args[0] not in (*self.commands, "--help", "-h", "--version"):
             args = ["tune", *args]
         return super().parse_args(ctx, args)
+
+    def get_help_option(self, ctx: Any) -> Any:
+        return as_a_switch(super().get_help_option(ctx))
 
 
 # Our options go before the script's name, and all that follows it is the script's.
@@ -33,17 +38,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(rich_help_panel="Measure")(tuning.tune)
-app.command(rich_help_panel="Measure", context_settings=_THEN_THE_SCRIPTS)(tuning.run)
-app.command(rich_help_panel="Measure", cls=checking.CheckCommand)(checking.check)
-app.command(rich_help_panel="Measure", context_settings=_THEN_PYTHONS)(watching.watch)
-app.command(rich_help_panel="Measure")(handoff.handoff)
-app.command(rich_help_panel="Measure")(selfcheck.selfcheck)
-app.command("exec", rich_help_panel="Use the answer", context_settings=_THEN_THE_SCRIPTS)(adopting.execute)
-app.command(rich_help_panel="Use the answer")(adopting.apply)
-app.command(rich_help_panel="Use the answer")(decorator.decorator)
-app.command(rich_help_panel="Read saved results")(results.show)
-app.command(rich_help_panel="Read saved results")(results.compare)
+_command = functools.partial(app.command, cls=PlainCommand)
+_command(rich_help_panel="Measure")(tuning.tune)
+_command(rich_help_panel="Measure", context_settings=_THEN_THE_SCRIPTS)(tuning.run)
+_command(rich_help_panel="Measure", cls=checking.CheckCommand)(checking.check)
+_command(rich_help_panel="Measure", context_settings=_THEN_PYTHONS)(watching.watch)
+_command(rich_help_panel="Measure")(handoff.handoff)
+_command(rich_help_panel="Measure")(selfcheck.selfcheck)
+_command("exec", rich_help_panel="Use the answer", context_settings=_THEN_THE_SCRIPTS)(adopting.execute)
+_command(rich_help_panel="Use the answer")(adopting.apply)
+_command(rich_help_panel="Use the answer")(decorator.decorator)
+_command(rich_help_panel="Read saved results")(results.show)
+_command(rich_help_panel="Read saved results")(results.compare)
 
 
 def _print_version(asked: bool) -> None:
@@ -52,7 +58,9 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-_VERSION = typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+_VERSION = typer.Option(
+    "--version", help="Print the version.", metavar=NO_VALUE, callback=_print_version, is_eager=True
+)
 
 
 @app.callback()

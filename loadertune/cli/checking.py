@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from loadertune.cli import flags, scripts
+from loadertune.cli.help_text import PlainCommand
 from loadertune.cli.printing import print_check
 from loadertune.debug import log_to_stderr
 from loadertune.errors import LoadertuneError, Unsupported
@@ -27,7 +27,7 @@ _ONLY_FOR_A_TARGET = ("batch_size", "collate_fn", "shuffle")
 _EASILY_MISPLACED = ("--workers", "--allow", "--like", "--ranks", "--output")
 
 
-class CheckCommand(TyperCommand):
+class CheckCommand(PlainCommand):
     """Lets loadertune's options follow a TARGET, while all that follows a script's name is the script's."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

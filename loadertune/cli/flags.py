@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from loadertune.cli.help_text import NO_VALUE
 from loadertune.machine.rules import incomplete_launch, torchrun_ranks
 from loadertune.options import OPTIONS, flag_of
 from loadertune.report import files, page, terminal
@@ -22,8 +23,9 @@ _TYPE_OF_METAVAR: dict[str, Any] = {"": bool, "N": int | None, "CODE": list[str]
 
 def option(name: str, text: str, panel: str, metavar: str = "") -> Any:
     """Declare an option, with its help text and its panel of --help. A switch has no `metavar`."""
-    # Without the blank, typer would write "<bool>" in a switch's help.
-    return typer.Option(name, help=text, rich_help_panel=panel, metavar=metavar or " ", show_default=False)
+    return typer.Option(
+        name, help=text, rich_help_panel=panel, metavar=metavar or NO_VALUE, show_default=False
+    )
 
 
 def argument(metavar: str, text: str) -> Any:

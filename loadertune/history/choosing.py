@@ -1,7 +1,7 @@
 """Picks the saved tuning that `show`, `exec`, `apply` or `compare` should use.
 
-Every function here is given the tunings of this project on this machine, newest first, and returns None if
-none of them will do.
+Every function here is given the tunings of this project on this machine, newest first. Those that return a
+list keep that order.
 """
 
 from collections.abc import Sequence
@@ -32,10 +32,10 @@ def usable_for_training(tunings: Sequence[SavedTuning]) -> list[SavedTuning]:
     the same script and arguments, so that a stray Ctrl-C does not cost the user a good answer.
     """
     native = [tuning for tuning in tunings if tuning.command.kind == "script" and not tuning.command.like]
-    finished = [tuning.command for tuning in native if not tuning.label.interrupted]
+    finished_programs = [tuning.command.program_key for tuning in native if not tuning.label.interrupted]
     usable = []
     for tuning in native:
-        was_ever_finished = any(tuning.command.runs_the_same_code_as(command) for command in finished)
+        was_ever_finished = tuning.command.program_key in finished_programs
         if not tuning.label.interrupted or not was_ever_finished:
             usable.append(tuning)
     return usable
@@ -84,10 +84,10 @@ def twin_of(tunings: Sequence[SavedTuning], command: Command) -> SavedTuning | N
     wanted = command.twin()
 
     def closeness(tuning: SavedTuning) -> tuple[bool, bool]:
-        return not tuning.label.interrupted, tuning.command.is_the_same_as(wanted)
+        return not tuning.label.interrupted, tuning.command.full_key == wanted.full_key
 
     twins = []
     for tuning in tunings:
-        if tuning.command.like == wanted.like and tuning.command.has_the_same_workload_as(wanted):
+        if tuning.command.like == wanted.like and tuning.command.workload_key == wanted.workload_key:
             twins.append(tuning)
     return max(twins, key=closeness, default=None)

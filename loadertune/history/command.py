@@ -13,8 +13,13 @@ from loadertune.target import Script, Source, Target
 
 # These options say what is loaded and for how long. The others only steer the search.
 _WORKLOAD_FLAGS = (
-    *("--batch-size", "--collate-fn", "--no-shuffle", "--epochs"),
-    *("--batches", "--step-time", "--loader"),
+    "--batch-size",
+    "--collate-fn",
+    "--no-shuffle",
+    "--epochs",
+    "--batches",
+    "--step-time",
+    "--loader",
 )
 # These options hold for one platform only: a study, a device or a start method may not suit the other.
 _PLATFORM_FLAGS = ("--like", "--study", "--device", "--contexts")
@@ -22,7 +27,14 @@ _PLATFORM_FLAGS = ("--like", "--study", "--device", "--contexts")
 
 @dataclass(frozen=True)
 class Command:
-    """What the user asked loadertune to tune. Any text that may be a secret is hidden."""
+    """What the user asked loadertune to tune. Any text that may be a secret is hidden.
+
+    Commands are compared by three keys, each of which holds more than the one before:
+
+    - `program_key` says what runs: the script or TARGET, its arguments and the number of ranks.
+    - `workload_key` adds the options that say what is loaded. If it is equal, two tunings' times compare.
+    - `full_key` adds all options. If it is equal, one tuning repeats the other.
+    """
 
     kind: Literal["script", "target", "object"]  # An object is a live one that was given to `tune()`.
     name: str  # This is the script, its module, the TARGET or the object's name, as the user wrote it.
@@ -44,27 +56,21 @@ class Command:
         words = [self.name, *self.arguments, self.options.get("--collate-fn") or ""]
         return any(privacy.HIDDEN in word for word in words)
 
-    def runs_the_same_code_as(self, other: "Command") -> bool:
-        """Return True if both commands have the same script or TARGET, arguments and number of ranks."""
-        return (
-            self.subject == other.subject
-            and self.arguments_hash == other.arguments_hash
-            and self.ranks == other.ranks
-        )
+    @property
+    def program_key(self) -> object:
+        """The script or TARGET, however its path was spelled, with its arguments and number of ranks."""
+        return self.subject, self.arguments_hash, self.ranks
 
-    def has_the_same_workload_as(self, other: "Command") -> bool:
-        """Return True if the commands differ at most in how they search, so that their times compare."""
-        if not self.runs_the_same_code_as(other):
-            return False
-        return all(self._option(flag) == other._option(flag) for flag in _WORKLOAD_FLAGS)
+    @property
+    def workload_key(self) -> object:
+        """The program, with the options that say what is loaded and for how long."""
+        workload_options = {flag: value for flag, value in self.options.items() if flag in _WORKLOAD_FLAGS}
+        return self.program_key, workload_options
 
-    def is_the_same_as(self, other: "Command") -> bool:
-        """Return True if one command repeats the other, however their paths were spelled."""
-        return self.runs_the_same_code_as(other) and self.options == other.options
-
-    def _option(self, flag: str) -> tuple[bool, str | None]:
-        """Return whether an option was given, and its value."""
-        return flag in self.options, self.options.get(flag)
+    @property
+    def full_key(self) -> object:
+        """The program, with all options."""
+        return self.program_key, self.options
 
     def twin(self) -> "Command":
         """Return the command to compare this one with: it gains `--like macos`, or loses its `--like`."""
@@ -166,7 +172,8 @@ def _options_by_flag(options: Options) -> dict[str, str | None]:
     # A result does not record these two, but a script may not run without them.
     script = options.target
     if isinstance(script, Script):
-        if script.deadline_seconds != Script.deadline_seconds:
+        default_deadline_seconds = Script(script.name).deadline_seconds
+        if script.deadline_seconds != default_deadline_seconds:
             values["--deadline"] = f"{script.deadline_seconds:g}s"
         if not script.isolates:
             values["--no-isolation"] = None

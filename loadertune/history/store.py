@@ -201,14 +201,19 @@ def tunings_here() -> list[SavedTuning]:
 
 def _delete_outdated(new: SavedTuning) -> None:
     """Delete the tunings that a new one replaces, and the oldest of those beyond the limits."""
-    is_a_script = new.command.kind == "script"
-    of_the_same_kind = []
+    scripts = []
+    datasets = []
     for tuning in tunings_here():
         if _replaces(new, tuning):
             _delete(tuning)
-        elif (tuning.command.kind == "script") == is_a_script:
-            of_the_same_kind.append(tuning)
-    _delete_beyond(MOST_IN_A_PROJECT, of_the_same_kind, new)
+        elif tuning.command.kind == "script":
+            scripts.append(tuning)
+        else:
+            datasets.append(tuning)
+    if new.command.kind == "script":
+        _delete_beyond(MOST_IN_A_PROJECT, scripts, new)
+    else:
+        _delete_beyond(MOST_IN_A_PROJECT, datasets, new)
     _delete_beyond(MOST_IN_ALL, all_tunings(), new)
 
 
@@ -219,7 +224,7 @@ def _replaces(new: SavedTuning, other: SavedTuning) -> bool:
         return False
     if new.label.interrupted and not other.label.interrupted:
         return False
-    return new.command.is_the_same_as(other.command)
+    return new.command.full_key == other.command.full_key
 
 
 def _delete_beyond(limit: int, newest_first: list[SavedTuning], new: SavedTuning) -> None:

@@ -60,6 +60,26 @@ def test_the_first_epoch_is_set_against_the_later_ones():
     assert "The wait for a batch was 2.0 s in the first epoch, and 500 ms later." in text
 
 
+def test_the_share_is_also_given_without_a_long_set_up():
+    text = text_of(record(20.0, first_used_at=60.0))
+    assert "Without set-up, it is 50% of the 40 s of training time." in text
+
+
+def test_a_short_set_up_gets_no_second_share():
+    assert "Without set-up" not in text_of(record(20.0, first_used_at=1.0))
+
+
+def test_a_loader_that_does_not_shuffle_has_passes_and_no_epochs():
+    text = text_of(record(30.0, shuffled=False, batches=18, epochs=18, process={"workers": 2}))
+    assert "18 batches in 18 passes" in text
+    assert "epoch" not in text
+
+
+def test_the_trend_is_told_in_order():
+    text = text_of(record(40.0, batches=40, readings=((25.0, 25.0),)))
+    assert "It waited 100% of the time at first, then 20%, 20% and 20%." in text
+
+
 def test_a_short_wait_gets_no_command():
     text = text_of(record(2.0))
     assert "There is nothing to gain" in text
@@ -77,7 +97,7 @@ def test_a_busy_background_thread_is_neither_waiting_nor_nothing_to_gain():
 
 
 def test_with_a_gpu_the_figure_is_called_an_upper_limit():
-    assert "lost less than this" in text_of(record(30.0, may_use_a_gpu=True))
+    assert "tuning may save less than this" in text_of(record(30.0, may_use_a_gpu=True))
 
 
 def test_the_slowest_rank_decides():

@@ -33,7 +33,7 @@ class _Total(Tally):
 
 
 class WaitReport:
-    """Prints one line at exit, which compares the real waiting with what the tuning projected."""
+    """Prints one line at exit, with the measured waiting and the time that tuning is estimated to save."""
 
     def __init__(self, plan: Plan, recognise: Callable[[Loader], TunedLoader | None]) -> None:
         self._plan = plan
@@ -73,7 +73,7 @@ class WaitReport:
         return self._totals[id(tuned)]
 
     def _report(self) -> None:
-        """Prints how long training waited for data, beside the projection, or why that is not known."""
+        """Prints how long training waited for data, or why that is not known."""
         training = self._plan.loaders[0]
         total = self._totals.get(id(training))
         if total is None and id(training) in self._left_alone:
@@ -90,18 +90,28 @@ class WaitReport:
             return
 
         line = f"training waited {format_seconds(total.seconds)} for {counted(total.batches, 'batch')}"
-        if training.wait_seconds is not None:
-            line += f"; projected {format_seconds(total.batches * training.wait_seconds)}"
-        if training.old_wait_seconds is not None:
-            line += f", untuned {format_seconds(total.batches * training.old_wait_seconds)}"
         other_seconds = sum(other.seconds for other in self._totals.values() if other is not total)
         if other_seconds:
-            line += f". Its other loaders took {format_seconds(other_seconds)}"
+            line += f", and {format_seconds(other_seconds)} for other loaders"
+        saved_seconds = _estimated_saving(training, total.batches)
+        if saved_seconds > 0:
+            line += f". Untuned, the run would be an estimated {format_seconds(saved_seconds)} longer"
         self._say(f"{line}.")
 
     def _say(self, text: str) -> None:
         if self._is_first_rank:
             say(text)
+
+
+def _estimated_saving(tuned: TunedLoader, batches: int) -> float:
+    """Returns the seconds that the tuning expects its settings to save on this many batches, or 0 if unknown.
+
+    The tuning's figures are all that loading adds to a run, including steps that workers slow down. So their
+    difference is a length of the run, and neither compares with the waiting that is measured here.
+    """
+    if tuned.wait_seconds is None or tuned.old_wait_seconds is None:
+        return 0.0
+    return batches * (tuned.old_wait_seconds - tuned.wait_seconds)
 
 
 def _differences(tuned: TunedLoader, loader: Loader, world_size: int) -> list[str]:

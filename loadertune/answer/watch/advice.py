@@ -45,7 +45,7 @@ def how_to_tune(ranks: list[Rank], worst: LoaderTotal) -> tuple[str, str]:
         world_size = max(process.world_size, len(ranks))
         if world_size > 1:
             words += ["--ranks", str(world_size)]
-        place = worst.longest.description.identity.place
+        place = worst.with_most_batches.description.identity.place
         sentence = (
             "`loadertune run` cannot follow training that starts in this way. To tune it, name a function"
             f" that returns the loader at {place}:"
@@ -54,7 +54,7 @@ def how_to_tune(ranks: list[Rank], worst: LoaderTotal) -> tuple[str, str]:
 
     words = [*_launcher(process.world_size, len(ranks)), "loadertune", "run"]
     if _needs_naming(worst, ranks[0]):
-        words += ["--loader", worst.longest.description.identity.place]
+        words += ["--loader", worst.with_most_batches.description.identity.place]
     if script.is_module:
         words.append("-m")
     words.append(script.name)
@@ -81,10 +81,10 @@ def _needs_naming(worst: LoaderTotal, rank: Rank) -> bool:
     `run` tunes the training and validation loaders by itself. A loader that is first read only after all
     others are done with, such as a test loader, is neither.
     """
-    description = worst.longest.description
+    description = worst.with_most_batches.description
     others = [record for record in rank.records if record.description.identity != description.identity]
     if not others or not description.is_built_directly or description.identity.is_shuffled:
         return False
     if any(other.description.identity.place == description.identity.place for other in others):
         return False
-    return all(other.last_used_at <= worst.longest.first_used_at for other in others)
+    return all(other.last_used_at <= worst.with_most_batches.first_used_at for other in others)

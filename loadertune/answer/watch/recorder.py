@@ -18,7 +18,7 @@ from loadertune.answer.exec.messages import rank_and_world_size, say_once
 from loadertune.answer.exec.timer import Tally, WaitTimer
 from loadertune.answer.watch import records
 from loadertune.answer.watch.identity import Origin, Origins
-from loadertune.answer.watch.records import MOST_CHECKPOINTS, Counters, Description, Identity, WatchPlan
+from loadertune.answer.watch.records import MOST_READINGS, Counters, Description, Identity, WatchPlan
 from loadertune.trial import internals
 from loadertune.trial.internals import Loader
 
@@ -27,29 +27,31 @@ logger = logging.getLogger(__name__)
 # Each recorded loader keeps one file open. Those beyond this number share one record.
 _MOST_LOADERS = 32
 _OTHER_LOADERS = Origin(Identity("other lines", "any dataset", is_shuffled=False), is_built_directly=False)
-_FIRST_CHECKPOINT_INTERVAL = 0.01
+_FIRST_READING_INTERVAL = 0.01
 
 
 class CountingTally(Tally):
     """Adds one loader's times to its counters.
 
-    To show how the waiting changed over the run, it notes the total at regular moments. When it has no room
-    for another such checkpoint, it drops every second one and doubles the interval.
+    To show how the waiting changed over the run, it takes a reading of the total at regular moments. When it
+    has no room for another reading, it drops every second one and doubles the interval.
     """
 
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         self._is_first_fetch = True
         self._has_reached_an_end = False  # True once an epoch has been read to its end.
-        self._checkpoint_interval = _FIRST_CHECKPOINT_INTERVAL
-        self._next_checkpoint_at = 0.0
+        self._reading_interval = _FIRST_READING_INTERVAL
+        self._next_reading_at = 0.0
         counters.first_used_at = time.perf_counter()
 
     def begin_epoch(self) -> None:
         counters = self._counters
         self._is_first_fetch = True
-        # A script may look at one batch before it trains. That look is counted into the first epoch.
-        if counters.batches + counters.background_batches <= 1 and not self._has_reached_an_end:
+        batches_so_far = counters.batches + counters.background_batches
+        has_had_an_epoch = batches_so_far > 1 or self._has_reached_an_end
+        if not has_had_an_epoch:
+            # A script may look at one batch before it trains. That look counts as part of the first epoch.
             counters.epochs = 1
             return
         counters.epochs += 1
@@ -88,22 +90,22 @@ class CountingTally(Tally):
         counters.waiting_since = 0.0
         counters.seconds += ended - began
         counters.last_used_at = ended
-        if ended >= self._next_checkpoint_at:
-            self._add_checkpoint(ended)
+        if ended >= self._next_reading_at:
+            self._add_reading(ended)
 
-    def _add_checkpoint(self, moment: float) -> None:
+    def _add_reading(self, moment: float) -> None:
         counters = self._counters
-        if counters.checkpoints == MOST_CHECKPOINTS:
-            half = MOST_CHECKPOINTS // 2
-            counters.checkpoint_moments[:half] = counters.checkpoint_moments[1::2]
-            counters.checkpoint_seconds[:half] = counters.checkpoint_seconds[1::2]
-            counters.checkpoints = half
-            self._checkpoint_interval = (moment - counters.first_used_at) / half
-        counters.checkpoint_moments[counters.checkpoints] = moment
-        counters.checkpoint_seconds[counters.checkpoints] = counters.seconds
-        counters.checkpoints += 1
+        if counters.readings == MOST_READINGS:
+            half = MOST_READINGS // 2
+            counters.reading_moments[:half] = counters.reading_moments[1::2]
+            counters.reading_seconds[:half] = counters.reading_seconds[1::2]
+            counters.readings = half
+            self._reading_interval = (moment - counters.first_used_at) / half
+        counters.reading_moments[counters.readings] = moment
+        counters.reading_seconds[counters.readings] = counters.seconds
+        counters.readings += 1
         counters.may_use_a_gpu = _may_use_a_gpu()
-        self._next_checkpoint_at = moment + self._checkpoint_interval
+        self._next_reading_at = moment + self._reading_interval
 
 
 def _may_use_a_gpu() -> bool:

@@ -13,7 +13,7 @@ import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-MOST_CHECKPOINTS = 128
+MOST_READINGS = 128
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Description:
 
 
 class Counters(ctypes.Structure):
-    """The running totals of one loader. Moments are readings of `time.perf_counter`."""
+    """The running totals of one loader. Moments are values of `time.perf_counter`."""
 
     _fields_ = (
         ("first_used_at", ctypes.c_double),
@@ -64,10 +64,10 @@ class Counters(ctypes.Structure):
         ("background_seconds", ctypes.c_double),  # The time that other threads spent fetching.
         ("background_batches", ctypes.c_int64),
         ("may_use_a_gpu", ctypes.c_bool),
-        # A checkpoint is a moment, and the value that `seconds` had then.
-        ("checkpoints", ctypes.c_int64),
-        ("checkpoint_moments", ctypes.c_double * MOST_CHECKPOINTS),
-        ("checkpoint_seconds", ctypes.c_double * MOST_CHECKPOINTS),
+        # A reading is a moment, and the value that `seconds` had then. They give the trend.
+        ("readings", ctypes.c_int64),
+        ("reading_moments", ctypes.c_double * MOST_READINGS),
+        ("reading_seconds", ctypes.c_double * MOST_READINGS),
     )
 
 
@@ -87,7 +87,7 @@ class Record:
     background_seconds: float = 0.0
     background_batches: int = 0
     may_use_a_gpu: bool = False
-    checkpoints: tuple[tuple[float, float], ...] = ()
+    readings: tuple[tuple[float, float], ...] = ()
 
 
 def create(folder: str, description: Description) -> Counters:
@@ -127,8 +127,8 @@ def _parse(content: bytes, stopped_at: float | None) -> Record:
     if counters.waiting_since and stopped_at is not None:
         counters.seconds += stopped_at - counters.waiting_since
         counters.last_used_at = stopped_at
-    moments = counters.checkpoint_moments[: counters.checkpoints]
-    totals = counters.checkpoint_seconds[: counters.checkpoints]
+    moments = counters.reading_moments[: counters.readings]
+    totals = counters.reading_seconds[: counters.readings]
     return Record(
         Description(**fields),
         first_used_at=counters.first_used_at,
@@ -142,5 +142,5 @@ def _parse(content: bytes, stopped_at: float | None) -> Record:
         background_seconds=counters.background_seconds,
         background_batches=counters.background_batches,
         may_use_a_gpu=counters.may_use_a_gpu,
-        checkpoints=tuple(zip(moments, totals, strict=True)),
+        readings=tuple(zip(moments, totals, strict=True)),
     )

@@ -6,7 +6,7 @@ from loadertune.answer.watch import advice
 from loadertune.answer.watch.records import Record
 from loadertune.answer.watch.summary import LoaderTotal, Rank, Run, ranks_of, trend_of
 from loadertune.search.tolerance import LEAST_SHARE
-from loadertune.units import counted, format_number, format_seconds
+from loadertune.units import counted, format_number, format_seconds, listed
 
 # These are the exit statuses under --max-wait. `check` gives the same numbers the same meanings.
 ABOVE_THE_LIMIT = 3
@@ -16,6 +16,8 @@ NOT_MEASURED = 4
 _FEWEST_BATCHES_FOR_A_TREND = 20
 # A loader that took less than this share of the run gets no lines about how its waiting changed.
 _LEAST_SHARE_FOR_DETAILS = 0.01
+# The report also gives the share without set-up, if loaders were in use for less than this share of the run.
+_MOST_OF_THE_RUN = 0.9
 _NO_LOADER = (
     "loadertune: no DataLoader was read, so no waiting was measured. Only torch's DataLoader and its"
     " subclasses are seen, in this Python environment, and not under python -I, -E or -S."
@@ -53,6 +55,7 @@ def report_of(run: Run, max_share: float | None, has_failed: bool) -> Report:
     lines = [Line(_headline(ranks, run.seconds), style="bold")]
     if len(ranks) > 1:
         lines.append(Line(_about_ranks(ranks, run.seconds)))
+    lines += _without_set_up(ranks[0], run.seconds)
     if has_failed:
         lines.append(Line("The script failed or was stopped, so this covers only the part that ran."))
     for loader in ranks[0].loaders():
@@ -80,6 +83,22 @@ def _headline(ranks: list[Rank], run_seconds: float) -> str:
     return f"loadertune: training waited {waited} for data, {share} of the {format_seconds(run_seconds)} run."
 
 
+def _without_set_up(rank: Rank, run_seconds: float) -> list[Line]:
+    """Returns a line with the waiting as a share of the training time alone, if that is another figure.
+
+    The training time lasts from the first batch to the last, as it does in the report of `loadertune run`.
+    """
+    training_seconds = rank.last_used_at - rank.first_used_at
+    if training_seconds >= _MOST_OF_THE_RUN * run_seconds or training_seconds <= 0:
+        return []
+    if rank.seconds / run_seconds < _LEAST_SHARE_FOR_DETAILS:
+        return []
+    share = _percent(min(1.0, rank.seconds / training_seconds))
+    return [
+        Line(f"Without set-up, it is {share} of the {format_seconds(training_seconds)} of training time.")
+    ]
+
+
 def _about_ranks(ranks: list[Rank], run_seconds: float) -> str:
     least = _percent(ranks[-1].seconds / run_seconds)
     if len({rank.number for rank in ranks}) < len(ranks):
@@ -88,7 +107,7 @@ def _about_ranks(ranks: list[Rank], run_seconds: float) -> str:
 
 
 def _about_a_loader(loader: LoaderTotal, run_seconds: float) -> list[Line]:
-    description = loader.longest.description
+    description = loader.with_most_batches.description
     facts = [description.identity.dataset]
     if description.identity.is_shuffled:
         facts.append("shuffled")
@@ -98,19 +117,20 @@ def _about_a_loader(loader: LoaderTotal, run_seconds: float) -> list[Line]:
         facts.append("no workers")
     title = Line(f"{description.identity.place} ({', '.join(facts)})", indent=2, style="bold")
 
+    # A loader that does not shuffle is usually for validation, and may be read many times in one epoch.
+    noun = "epoch" if description.identity.is_shuffled else "pass"
     sentences = []
     share = loader.seconds / run_seconds
     if loader.batches or not loader.background_seconds:
         sentences.append(
             f"Waited {format_seconds(loader.seconds)}, {_percent(share)} of the run,"
-            f" for {counted(loader.batches, 'batch')} in {counted(loader.epochs, 'epoch')}."
+            f" for {counted(loader.batches, 'batch')} in {counted(loader.epochs, noun)}."
         )
     if loader.batches and share >= _LEAST_SHARE_FOR_DETAILS:
         if description.workers:
-            sentences.append(
-                f"Starting and ending epochs took {format_seconds(loader.boundary_seconds)} of that."
-            )
-        sentences += _about_the_change(loader.longest)
+            boundary = format_seconds(loader.boundary_seconds)
+            sentences.append(f"Of that, {boundary} went to starting and ending each {noun}.")
+        sentences += _about_the_change(loader.with_most_batches, noun)
     if loader.background_seconds:
         sentences.append(
             f"A background thread read {counted(loader.background_batches, 'batch')} in"
@@ -119,17 +139,17 @@ def _about_a_loader(loader: LoaderTotal, run_seconds: float) -> list[Line]:
     return [title, *(Line(sentence, indent=4) for sentence in sentences)]
 
 
-def _about_the_change(record: Record) -> list[str]:
-    """Returns the sentences that say how a loader's waiting changed over the run."""
+def _about_the_change(record: Record, noun: str) -> list[str]:
+    """Returns sentences on how a loader's waiting changed over the run. `noun` is "epoch" or "pass"."""
     sentences = []
     later_batches = record.batches - record.first_epoch_batches
     if record.first_epoch_batches and later_batches:
         first = format_seconds(record.first_epoch_seconds / record.first_epoch_batches)
         later = format_seconds((record.seconds - record.first_epoch_seconds) / later_batches)
-        sentences.append(f"The wait for a batch was {first} in the first epoch, and {later} later.")
+        sentences.append(f"The wait for a batch was {first} in the first {noun}, and {later} later.")
     if record.batches >= _FEWEST_BATCHES_FOR_A_TREND:
-        shares = ", ".join(f"{share:.0%}" for share in trend_of(record))
-        sentences.append(f"Waiting in each quarter of its time in use: {shares}.")
+        first_share, *later_shares = [f"{share:.0%}" for share in trend_of(record)]
+        sentences.append(f"It waited {first_share} of the time at first, then {listed(later_shares)}.")
     return sentences
 
 
@@ -151,7 +171,7 @@ def _next_step(ranks: list[Rank], run_seconds: float, has_failed: bool) -> list[
     if slowest.seconds / run_seconds < LEAST_SHARE:
         lines.append(Line("`watch` cannot see whether training waits for a background thread."))
     elif any(record.may_use_a_gpu for record in slowest.records):
-        text = "A GPU may have been busy with the last step during a wait, and then lost less than this."
+        text = "The GPU may have been working during these waits, so tuning may save less than this."
         lines.append(Line(text))
     worst = max(slowest.loaders(), key=lambda loader: loader.seconds + loader.background_seconds)
     sentence, command = advice.how_to_tune(ranks, worst)

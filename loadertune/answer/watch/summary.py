@@ -28,8 +28,8 @@ class LoaderTotal:
     records: list[Record]
 
     @property
-    def longest(self) -> Record:
-        """The record with the most batches, which stands for the others where figures cannot be added."""
+    def with_most_batches(self) -> Record:
+        """The record that stands for all of them where figures cannot be added up."""
         return max(self.records, key=lambda record: record.batches + record.background_batches)
 
     @property
@@ -73,6 +73,10 @@ class Rank:
         return sum(record.background_seconds for record in self.records)
 
     @property
+    def first_used_at(self) -> float:
+        return min(record.first_used_at for record in self.records)
+
+    @property
     def last_used_at(self) -> float:
         return max(record.last_used_at for record in self.records)
 
@@ -111,7 +115,7 @@ def _rank_continued_by(first_record: Record, ranks: list[Rank]) -> Rank | None:
 
 def trend_of(record: Record) -> list[float]:
     """Returns the share of time spent waiting in each equal part, from a loader's first use to its last."""
-    points = [(record.first_used_at, 0.0), *record.checkpoints, (record.last_used_at, record.seconds)]
+    points = [(record.first_used_at, 0.0), *record.readings, (record.last_used_at, record.seconds)]
     part_seconds = (record.last_used_at - record.first_used_at) / PARTS_OF_A_TREND
     totals = []
     for part in range(PARTS_OF_A_TREND + 1):
@@ -120,7 +124,7 @@ def trend_of(record: Record) -> list[float]:
 
 
 def _waited_until(moment: float, points: list[tuple[float, float]]) -> float:
-    """Returns the total waiting up to a moment, on a straight line between the checkpoints around it."""
+    """Returns the total waiting up to a moment, on a straight line between the readings around it."""
     index = bisect.bisect_right(points, moment, key=lambda point: point[0])
     if index == len(points):
         return points[-1][1]

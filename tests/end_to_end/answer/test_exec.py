@@ -84,7 +84,7 @@ def test_only_the_tuned_loader_differs_from_pythons_run(answer, tmp_path):
     smallest_sample = min(map(min, facts["seen"]))
     assert smallest_sample == 100  # The script's own worker_init_fn adds this much.
     assert re.fullmatch(
-        r"loadertune: training waited .* for 4 batches; projected 1.5 s, untuned 4.5 s.\n", ours.stderr
+        r"loadertune: training waited .* for 4 batches. Untuned, .* an estimated 3.0 s longer.\n", ours.stderr
     )
 
 
