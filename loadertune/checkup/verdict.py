@@ -12,6 +12,7 @@ from loadertune.checks.judging.merging import merged
 from loadertune.findings import table
 from loadertune.findings.data import UNVERIFIED
 from loadertune.findings.failures import HANG, USER_ERROR
+from loadertune.findings.machine import DESCRIPTOR_LIMIT
 from loadertune.findings.ranks import NO_DISTRIBUTED_SAMPLER
 from loadertune.findings.script import DATASET_CHANGES, DEFINED_IN_MAIN
 from loadertune.privacy import scrubbed_finding
@@ -43,6 +44,10 @@ def on_loader(
     if options.like == "windows" and settings.multiprocessing_context not in (None, "spawn"):
         problems.append(_NO_FORK_ON_WINDOWS)
 
+    open_files = _note_on_open_files(prepared, settings)
+    if open_files and objection is None:
+        notes.append(open_files)
+
     if not problems:
         unknown = _what_is_unknown(settings, evidence, workload, objection)
         if unknown and not _restates_what_was_allowed(unknown, notes):
@@ -65,7 +70,23 @@ def on_loader(
         notes=(*set_aside, *notes),
         samples_read=samples_read,
         was_read_whole=was_read_whole,
+        samples_in_all=workload.samples,
     )
+
+
+def _note_on_open_files(prepared: PreparedLoader, settings: Settings) -> Finding | None:
+    """Returns a note if a whole run with these settings would run out of open files, or else None.
+
+    That may take many epochs, so a check never sees it happen. It is a prediction, and does not fail a check.
+    """
+    constraints = prepared.runner.constraints
+    if DESCRIPTOR_LIMIT.first_in(constraints.findings):
+        return None  # It has happened already, and has its own finding.
+    limit = constraints.limit_on(settings)
+    if limit is None or not DESCRIPTOR_LIMIT.matches(limit):
+        return None
+    message = f"{limit.message} To raise the limit, run `{limit.fix}`."
+    return replace(limit, message=message, level="note", bans=())
 
 
 def _sort_findings(

@@ -11,8 +11,9 @@ from loadertune.cli import flags, printing, saved
 from loadertune.errors import LoadertuneError
 from loadertune.findings.ranks import RANK_LOST
 from loadertune.history import messages, store
+from loadertune.history.command import command_of
 from loadertune.options import Options
-from loadertune.report import files, page, terminal
+from loadertune.report import files, next_steps, page, terminal
 from loadertune.results import Result
 
 
@@ -38,7 +39,7 @@ def deliver(result: Result, options: Options, output: Path | None, html: Path | 
             afterwards.callback(_draw, result, html, result_file)
         if output:
             afterwards.callback(files.save, result, output)
-        printing.print_result(result, details, result_file)
+        printing.print_result(result, details, result_file, command_of(options).arguments)
         if remembered.failure:
             printing.tell(remembered.failure)
         if remembered.hint:
@@ -57,7 +58,8 @@ def _draw(result: Result, html: Path, result_file: str | None) -> None:
 
 def _remember(result: Result, options: Options, has_its_own_file: bool) -> _Remembered:
     """Save a result in the state folder. If that fails, a script's result goes into a temporary file."""
-    is_the_first_here = not store.tunings_here()
+    # A project's first tuning mentions --like macos, unless that would compete with `exec` and `apply`.
+    may_mention_a_mac = not store.tunings_here() and not next_steps.commands(result, None)
     try:
         tuning = store.save(result, options)
     except store.CannotSave as error:
@@ -68,7 +70,7 @@ def _remember(result: Result, options: Options, has_its_own_file: bool) -> _Reme
 
     hint = None
     if not result.interrupted:
-        hint = messages.hint_at_compare(store.tunings_here(), tuning.command, is_the_first_here)
+        hint = messages.hint_at_compare(store.tunings_here(), tuning.command, may_mention_a_mac)
     return _Remembered(saved.file_for_next_steps(tuning), hint)
 
 

@@ -5,6 +5,7 @@ A report goes to standard error. Standard output gets only the answer, so that i
 
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from loadertune.answer.names import file_name_for
@@ -14,9 +15,12 @@ from loadertune.results import Result
 from loadertune.results.checkup import CheckResult
 
 
-def print_result(result: Result, details: bool, result_file: str | None) -> None:
-    """Print a tuning's report. `result_file` is None if `exec` and `apply` need no file name to find it."""
-    screen.print_result(terminal.stderr_console(), result, details, result_file)
+def print_result(result: Result, details: bool, result_file: str | None, arguments: Sequence[str]) -> None:
+    """Print a tuning's report. `result_file` is None if `exec` and `apply` need no file name to find it.
+
+    `arguments` are the script's own, with any secrets hidden. They are empty if they are not known.
+    """
+    screen.print_result(terminal.stderr_console(), result, details, result_file, arguments)
 
 
 def print_answer(result: Result) -> None:

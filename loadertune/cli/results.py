@@ -29,10 +29,12 @@ def show(
     if name is not None and saved.is_a_result_file(name):
         result_file = Path(name)
         file_for_next_steps: str | None = str(result_file)
+        arguments: tuple[str, ...] = ()
     else:
         tuning = saved.for_show(name)
         result_file = tuning.path
         file_for_next_steps = saved.file_for_next_steps(tuning)
+        arguments = tuning.command.arguments
     flags.check_outputs({"--html": html}, result_file)
 
     document = files.read_json(result_file)
@@ -52,7 +54,7 @@ def show(
 
     result = files.load(result_file, document)
     try:
-        printing.print_result(result, details, file_for_next_steps)
+        printing.print_result(result, details, file_for_next_steps, arguments)
         printing.print_answer(result)
     finally:
         # The page is written even if standard output is a closed pipe.

@@ -88,17 +88,18 @@ def twin_is_missing(tuning: SavedTuning) -> str:
     return f"It has not been tuned {missing}. {advice}:\n  {twin}"
 
 
-def hint_at_compare(tunings: Sequence[SavedTuning], command: Command, is_the_first: bool) -> str | None:
+def hint_at_compare(tunings: Sequence[SavedTuning], command: Command, may_mention_a_mac: bool) -> str | None:
     """Return a line about `compare` to follow a tuning, or None if it would not help.
 
-    It helps if there is a twin to compare with, after a tuning with `--like`, and once in each project.
+    It helps if there is a twin to compare with, and after a tuning with `--like`. Otherwise there is a line
+    only if `may_mention_a_mac` is set.
     """
     if choosing.twin_of(tunings, command) is not None:
         other = "this machine's own" if command.like else "the one for macOS"
         return f"To set this tuning beside {other}, run `loadertune compare`."
     if command.like:
         return "To see what differs here, tune without --like, then run `loadertune compare`."
-    if is_the_first and _can_imitate_a_mac():
+    if may_mention_a_mac and _can_imitate_a_mac():
         return "For a Mac's answer, tune with --like macos, then run `loadertune compare`."
     return None
 

@@ -24,7 +24,7 @@ def screen(result: CheckResult, details: bool) -> list[Block]:
     notes = [Paragraph(note.message, Tone.DIM) for note in result.notes if details or _is_urgent(note)]
     if notes:
         blocks.append(Group(notes[:_MOST_SHOWN]))
-    return [*blocks, Group([_verdict(result), *_advice(result, from_python=False)])]
+    return [*blocks, Group([*_what_passed(result), _verdict(result), *_advice(result, from_python=False)])]
 
 
 def as_text(result: CheckResult) -> str:
@@ -75,10 +75,23 @@ def _what_was_read(loader: CheckedLoader) -> str:
     """Say how many samples the check read from a loader that passed."""
     samples = counted(loader.samples_read, "sample")
     if loader.was_read_whole:
-        samples = f"The whole epoch of {samples}"
+        samples = f"the whole epoch of {samples}"
+    elif loader.samples_in_all:
+        samples = f"{loader.samples_read:,} of its {counted(loader.samples_in_all, 'sample')}"
     if _has_workers(loader):
-        return f"{samples} went through the checks."
-    return f"{samples} loaded, and without workers nothing can differ."
+        return f"The check read {samples}."
+    return f"The check loaded {samples}, and without workers nothing can differ."
+
+
+def _what_passed(result: CheckResult) -> list[Block]:
+    """Return a paragraph on what a check with workers looked for, if it passed."""
+    if result.outcome != "passed" or not any(_has_workers(loader) for loader in result.loaders):
+        return []
+    text = (
+        "The checks compare samples read with workers and without, and look for repeated randomness and for"
+        " state that workers share or miss."
+    )
+    return [Paragraph(text, Tone.DIM)]
 
 
 def _has_workers(loader: CheckedLoader) -> bool:

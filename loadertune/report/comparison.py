@@ -11,13 +11,15 @@ from pathlib import Path
 
 from loadertune.answer.heading import heading_of_several
 from loadertune.errors import LoadertuneError
+from loadertune.findings.failures import SLOW_SHUTDOWN
 from loadertune.findings.machine import BUSY_MACHINE
 from loadertune.remedies import tested_on, usable, used_by
 from loadertune.report import wording
 from loadertune.report.portable import PLATFORMS, ByPlatform, portable_snippet
 from loadertune.results import CONTEXTS, Context, Estimate, Machine, Result, Settings, is_busy
+from loadertune.results.trial import JOIN_TIMEOUT
 from loadertune.results.workload import identity_of
-from loadertune.units import counted, format_bytes, format_seconds
+from loadertune.units import counted, format_bytes, format_seconds, listed
 
 # Results by the names that the user knows them under, in the order given.
 Named = dict[str, Result]
@@ -41,6 +43,7 @@ class Comparison:
     warnings: list[str]
     rows: list[TableRow]
     explanation: list[str]
+    advice: str  # This says whether to paste the snippet, or to tune again.
     snippet: str
 
     @property
@@ -68,7 +71,8 @@ def compare(files: list[tuple[Path, Result]]) -> Comparison:
         results=results,
         warnings=list(_warnings(named)),
         rows=list(_rows(named)),
-        explanation=[*_explanation(named), *notes, *_what_remedies_do(shown)],
+        explanation=[*_explanation(named, chosen), *notes, *_what_remedies_do(shown)],
+        advice=_advice(results),
         snippet=_snippet_of(chosen),
     )
 
@@ -112,14 +116,25 @@ def _warnings(named: Named) -> Iterator[str]:
     differences = _workload_differences(list(named.values()))
     if differences:
         yield f"the workloads differ, so their times do not compare: {'; '.join(differences)}."
+    busy_cores = []
     for name, result in named.items():
         if result.interrupted:
             yield f"{name} was interrupted, so its search is incomplete."
         if _was_busy(result):
-            yield (
-                f"other programs kept {result.machine.busy_cpus:g} of {name}'s {result.machine.cpus:g} cores"
-                " busy, so these times do not compare. Tune it again when it is idle."
-            )
+            busy_cores.append(f"{result.machine.busy_cpus:g} of {name}'s {result.machine.cpus:g} cores")
+    if busy_cores:
+        yield f"other programs kept {listed(busy_cores)} busy, so these times do not compare."
+
+
+def _advice(results: list[Result]) -> str:
+    """Say whether the snippet is ready to paste, and what tuning again would be good for."""
+    if any(result.interrupted for result in results):
+        return "Run the interrupted tuning to its end before you paste the snippet."
+    if _workload_differences(results):
+        return "Paste the snippet if each platform will run the workload that was tuned on it."
+    if any(_was_busy(result) for result in results):
+        return "You can paste the snippet now. To compare the times, tune again when the machine is idle."
+    return "Paste the snippet, which picks the settings for each platform."
 
 
 def _workload_differences(results: list[Result]) -> list[str]:
@@ -189,7 +204,7 @@ def _start_method_rows(results: list[Result], context: Context) -> Iterator[Tabl
 
     remarks = []
     for result, probe in zip(results, probes, strict=True):
-        remark = ""
+        remark = "measured"
         if probe is None:
             remark = _why_not_measured(result, Settings(1, context))
         if result.machine.default_context == context:
@@ -235,18 +250,29 @@ def _why_not_measured(result: Result, settings: Settings) -> str:
     return "not measured"
 
 
-def _explanation(named: Named) -> list[str]:
-    """Return sentences on how each result differs from the first, and on problems that not all share."""
+def _explanation(named: Named, chosen: ByPlatform) -> list[str]:
+    """Return sentences on how each result differs from the first, and on problems that not all share.
+
+    Where a warning says that the times do not compare, no sentence compares them.
+    """
+    results = list(named.values())
+    times_compare = not _workload_differences(results) and not any(_was_busy(result) for result in results)
+    explainers = [_defaults_differ, _cores_differ]
+    if times_compare:
+        explainers = [_best_runs_differ, _defaults_differ, _loading_differs, _cores_differ]
+
     first_name, *other_names = named
     sentences: list[str] = []
     for name in other_names:
         pair = {first_name: named[first_name], name: named[name]}
-        for explain in (_best_runs_differ, _defaults_differ, _loading_differs, _cores_differ):
+        for explain in explainers:
             sentence = explain(pair)
             if sentence:
                 sentences.append(sentence)
-    sentences += _problems(named)
-    return sentences or ["These results differ by no more than the noise."]
+    sentences += _problems(named, chosen)
+    if times_compare and not sentences:
+        return ["These results differ by no more than the noise."]
+    return sentences
 
 
 def _best_runs_differ(pair: Named) -> str | None:
@@ -318,9 +344,7 @@ def _loading_differs(pair: Named) -> str | None:
         return None
 
     one, other = pair.values()
-    if _was_busy(one) or _was_busy(other):
-        cause = "Other programs may account for that."
-    elif _seem_to_be_one_machine(one.machine, other.machine):
+    if _seem_to_be_one_machine(one.machine, other.machine):
         cause = "Both seem to be one machine, so look at its load, its file cache or the dataset's code."
     else:
         cause = "That is the processor, the storage or the dataset's code."
@@ -348,7 +372,7 @@ def _cores_differ(pair: Named) -> str | None:
     return f"{name} may use {cores:g} cores, and {other_name} {other_cores:g}."
 
 
-def _problems(named: Named) -> Iterator[str]:
+def _problems(named: Named, chosen: ByPlatform) -> Iterator[str]:
     """Yield a sentence for each problem that only some results have, or that rules settings out."""
     for name, result in named.items():
         for finding in result.findings:
@@ -357,7 +381,21 @@ def _problems(named: Named) -> Iterator[str]:
                 continue
             is_everywhere = all(_has_finding(other, finding.code) for other in named.values())
             if finding.bans or not is_everywhere:
-                yield f"On {name}, {finding.code}: {finding.message}"
+                sentence = f"On {name}, {finding.code}: {finding.message}"
+                if SLOW_SHUTDOWN.matches(finding) and _snippet_stops_quickly(result, chosen):
+                    sentence += " The snippet already avoids this wait."
+                yield sentence
+
+
+def _snippet_stops_quickly(result: Result, chosen: ByPlatform) -> bool:
+    """Return True if the snippet's settings for this result's platform have no slow shutdown there."""
+    if result.machine.rules_of not in chosen:
+        return False
+    settings, _ = chosen[result.machine.rules_of]
+    if settings.num_workers == 0:
+        return True
+    estimate = result.estimate_of(settings)
+    return estimate is not None and not estimate.stalls and estimate.shutdown_seconds < JOIN_TIMEOUT
 
 
 def _has_finding(result: Result, code: str) -> bool:

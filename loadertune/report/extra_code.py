@@ -6,7 +6,7 @@ The report says what the code does, what it gains over keywords alone, and how t
 from loadertune import remedies
 from loadertune.answer.keywords import literal
 from loadertune.report import wording
-from loadertune.results import Result
+from loadertune.results import Estimate, Result
 from loadertune.units import listed
 
 
@@ -31,6 +31,22 @@ def _what_it_does(result: Result) -> str:
     # A clause may have commas of its own.
     actions = "; and ".join(dict.fromkeys(clauses))
     return f"The extra code {actions}."
+
+
+def legend_of(estimates: list[Estimate], result: Result) -> str | None:
+    """Say what each remedy in a table's rows does, apart from those that the answer's own paragraph has."""
+    explained: set[str] = set()
+    for loader in result.loaders:
+        explained.update(loader.recommendation.settings.remedies)
+    clauses = []
+    for estimate in estimates:
+        for remedy in remedies.used_by(estimate.settings):
+            if remedy.name not in explained:
+                explained.add(remedy.name)
+                clauses.append(f"{remedy.name} {remedy.does}")
+    if not clauses:
+        return None
+    return f"Extra code in the table: {'; '.join(clauses)}."
 
 
 def _why_it_is_there(result: Result) -> str | None:

@@ -25,7 +25,7 @@ from loadertune.report.blocks import (
     Verbatim,
 )
 from loadertune.report.comparison import Comparison
-from loadertune.report.story import Story, story_of
+from loadertune.report.story import Story, is_optional, story_of
 from loadertune.results import Estimate, Finding, Result
 from loadertune.units import format_seconds
 
@@ -40,24 +40,31 @@ _TONES: dict[verdict.Kind, Tone] = {
 }
 
 
-def short_screen(result: Result, saved: str | None) -> list[Block]:
+def short_screen(result: Result, saved: str | None, arguments: Sequence[str] = ()) -> list[Block]:
     """Lay out the default terminal report: the verdict, problems, main figures and next commands.
 
     `saved` is the result file that the suggested commands name, or None if they find the result without one.
+    `arguments` are the script's own, for the `exec` command.
     """
     story = story_of(result)
+    notes = story.notes
+    more = "More: --details."
+    if next_steps.commands(result, saved) and any(is_optional(note) for note in notes):
+        # Suggestions to tune again would compete with the commands that use this answer.
+        notes = [note for note in notes if not is_optional(note)]
+        more = "More, and what might be faster still: `loadertune show --details`."
     return [
         _lead(result, story, [story.other_loaders]),
         *_problems_on_screen(result, story, details=False),
         *_main_rows(result),
         *_paragraphs(story.code),
-        *_notes_in_brief(story),
-        *_what_to_do(result, saved),
-        Paragraph(wording.joined(wording.assumptions_in_brief(result), "More: --details."), Tone.DIM),
+        *_notes_in_brief(result, notes),
+        *_what_to_do(result, saved, arguments),
+        Paragraph(wording.joined(wording.assumptions_in_brief(result), more), Tone.DIM),
     ]
 
 
-def detailed_screen(result: Result, saved: str | None) -> list[Block]:
+def detailed_screen(result: Result, saved: str | None, arguments: Sequence[str] = ()) -> list[Block]:
     """Lay out the terminal report for `--details`, with every finding, table and assumption."""
     story = story_of(result, details=True)
     return [
@@ -65,6 +72,7 @@ def detailed_screen(result: Result, saved: str | None) -> list[Block]:
         *_paragraphs(story.code),
         *_problems_on_screen(result, story, details=True),
         *_notes_in_full(story),
+        *_paragraphs(wording.about_torchs_warning(result)),
         _title(result),
         *_settings_table(result, wording.worth_comparing(result)),
         *_nodes_table(result),
@@ -72,7 +80,7 @@ def detailed_screen(result: Result, saved: str | None) -> list[Block]:
         *_paragraphs(wording.probes(result)),
         _method(result, Tone.PLAIN),
         *_paragraphs(*next_steps.where_to_paste(result)),
-        *_what_to_do(result, saved),
+        *_what_to_do(result, saved, arguments),
     ]
 
 
@@ -89,7 +97,7 @@ def page(result: Result, saved: str | None, plots: Sequence[Block]) -> list[Bloc
         *_paragraphs(wording.parts_of_the_whole_run(result), *verdict.of_other_loaders(result)),
         *_paragraphs(story.code, story.data, story.limit),
         *map(callout, story.problems),
-        *_paragraphs(next_steps.shortcut(result)),
+        *_paragraphs(wording.about_torchs_warning(result), next_steps.shortcut(result)),
         *_commands(result, saved),
         *_paragraphs(*next_steps.where_to_paste(result)),
         Snippet(result.recommendation.snippet),
@@ -164,9 +172,12 @@ def _problems_on_screen(result: Result, story: Story, details: bool) -> list[Blo
     return blocks
 
 
-def _notes_in_brief(story: Story) -> list[Block]:
+def _notes_in_brief(result: Result, notes: list[Finding]) -> list[Block]:
     """Return the urgent notes as one group of paragraphs, without their details."""
-    texts = [wording.finding_text(note, details=False) for note in story.notes[:_MOST_FINDINGS_ON_SCREEN]]
+    texts = [wording.finding_text(note, details=False) for note in notes[:_MOST_FINDINGS_ON_SCREEN]]
+    warning = wording.about_torchs_warning(result)
+    if warning:
+        texts.append(warning)
     if not texts:
         return []
     return [Group(_paragraphs(*texts))]
@@ -186,21 +197,21 @@ def _notes_in_full(story: Story) -> list[Block]:
     return [Group(blocks)]
 
 
-def _what_to_do(result: Result, saved: str | None) -> list[Block]:
-    """Return the script's own flags that give the answer, and the commands that use the answer."""
-    blocks: list[Block] = []
+def _what_to_do(result: Result, saved: str | None, arguments: Sequence[str]) -> list[Block]:
+    """Return the answer's keywords, the script's own flags that give it, and the commands that use it."""
+    blocks = _paragraphs(*next_steps.keywords_as_code(result))
     flags = next_steps.shortcut(result)
     if flags:
         blocks.append(Paragraph(flags, Tone.STRONG))
-    blocks += _commands(result, saved)
+    blocks += _commands(result, saved, arguments)
     if not blocks:
         return []
     return [Group(blocks)]
 
 
-def _commands(result: Result, saved: str | None) -> list[Block]:
+def _commands(result: Result, saved: str | None, arguments: Sequence[str] = ()) -> list[Block]:
     """Return a block with the suggested `exec` and `apply` commands, or no block if there are none."""
-    steps = next_steps.commands(result, saved)
+    steps = next_steps.commands(result, saved, arguments)
     if not steps:
         return []
     return [Commands(steps)]
@@ -233,7 +244,8 @@ def _settings_table(result: Result, estimates: list[Estimate]) -> list[Block]:
     for estimate in estimates:
         is_chosen = estimate.settings == result.recommendation.settings
         rows.append(Row(wording.label(estimate, result), wording.figures(estimate), is_chosen=is_chosen))
-    return [Table(["Settings", *wording.COLUMNS], rows, essential_columns=2)]
+    table = Table(["Settings", *wording.COLUMNS], rows, essential_columns=2)
+    return [table, *_paragraphs(extra_code.legend_of(estimates, result))]
 
 
 def _nodes_table(result: Result) -> list[Block]:
@@ -260,6 +272,7 @@ def comparison_screen(comparison: Comparison) -> list[Block]:
         *map(Alert, comparison.warnings),
         _comparison_table(comparison),
         *_paragraphs(*comparison.explanation),
+        Paragraph(comparison.advice, Tone.STRONG),
     ]
 
 
@@ -273,7 +286,7 @@ def comparison_page(comparison: Comparison, plots: Sequence[Block]) -> list[Bloc
     blocks: list[Block] = [
         Title(comparison.title),
         *map(Alert, comparison.warnings),
-        *_paragraphs(*comparison.explanation),
+        *_paragraphs(*comparison.explanation, comparison.advice),
         Snippet(comparison.snippet),
         _comparison_table(comparison),
         *plots,

@@ -1,4 +1,7 @@
-"""Says how long training waits for data, and what limits loading once the answer is in use.
+"""Says what loading costs training, and what limits loading once the answer is in use.
+
+The cost is the run's time less the time of its steps alone. That is more than the waiting which `watch`
+measures if workers or other programs slow the steps down, so the report never calls it waiting.
 
 A script has several loaders, and each has a bottleneck of its own. Shown side by side, those could contradict
 the whole run's figures. So one share of waiting is worked out for the whole run, and only the loader that
@@ -10,7 +13,7 @@ from dataclasses import dataclass
 from loadertune.findings import table
 from loadertune.findings.bottlenecks import LIMITED_BY_STEP
 from loadertune.report import wording
-from loadertune.results import Finding, Result, Section
+from loadertune.results import Finding, Result, Section, is_busy
 
 # If training waits for less than this share of the run, the step is the limit and loading is not.
 NOTABLE_WAIT = 0.1
@@ -80,13 +83,25 @@ def limit_of(result: Result, details: bool = False) -> str | None:
 
 
 def _how_long(result: Result, waiting: Waiting) -> str:
-    """Say what share of the time training waits for data now and, if that is known, with the answer."""
-    subject = "Training" if result.workload.learns else "The script"
-    text = f"{subject} waits for data {_percent(waiting.now)} of the time now"
+    """Say what share of the time loading costs now and, if that is known, with the answer."""
+    whole = "training time" if result.workload.learns else "time in the script's loop"
+    text = f"Loading costs {_percent(waiting.now)} of the {whole} now"
     changes = any(loader.recommendation.settings != loader.baseline.settings for loader in result.loaders)
-    if not changes or _has_a_second_training_loader(result) or _has_too_long_a_step(result):
-        return f"{text}."
-    return f"{text}, and would wait {_percent(waiting.with_the_answer)}."
+    if changes and not _has_a_second_training_loader(result) and not _has_too_long_a_step(result):
+        text += f", and would cost {_percent(waiting.with_the_answer)}"
+    if waiting.now >= NOTABLE_WAIT and _steps_compete_for_cores(result):
+        return f"{text}. That counts steps slowed by busy cores, which `watch` does not."
+    return f"{text}."
+
+
+def _steps_compete_for_cores(result: Result) -> bool:
+    """Return True if the step uses the CPU, and shares it with the user's workers or with other programs."""
+    machine = result.machine
+    step_cores = result.workload.step_cores
+    if not step_cores:
+        return False
+    wanted_cores = result.workload.ranks * (result.baseline.settings.num_workers + step_cores)
+    return wanted_cores > machine.cpus or is_busy(machine.busy_cpus, machine.cpus)
 
 
 def _percent(share: float) -> str:
@@ -116,7 +131,7 @@ def _cause(result: Result, waiting: Waiting, details: bool) -> str:
     slowest = max(result.loaders, key=lambda loader: _waiting_seconds(loader)[1])
     bottleneck = _bottleneck_of(slowest)
     if bottleneck is None:
-        text = "Loading is the limit."
+        text = "Loading is the limit. To go faster, do less for each sample, or use faster storage."
     elif LIMITED_BY_STEP.matches(bottleneck):
         # That finding's own share is for one loader, so it is not repeated beside the whole run's.
         text = "The workers keep up, but starting them and receiving their batches is the limit."

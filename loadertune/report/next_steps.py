@@ -7,9 +7,11 @@ import subprocess
 from collections.abc import Sequence
 
 from loadertune.answer.calls import CallAnswer, answers_of
+from loadertune.answer.keywords import literal
 from loadertune.answer.reach import guard
+from loadertune.answer.snippet import is_long
 from loadertune.privacy import HIDDEN
-from loadertune.report import wording
+from loadertune.report import extra_code, wording
 from loadertune.results import CallSite, Result
 from loadertune.results.result import is_safe_as_it_is
 from loadertune.units import listed
@@ -31,10 +33,11 @@ def changes_anything(result: Result) -> bool:
     return any(answer.is_a_change for answer in answers_of(result))
 
 
-def commands(result: Result, saved: str | None) -> list[tuple[str, str]]:
+def commands(result: Result, saved: str | None, arguments: Sequence[str] = ()) -> list[tuple[str, str]]:
     """Return the `exec` and `apply` commands that use a script's answer, as pairs of purpose and command.
 
     `saved` names the result's file. It is None if the commands will find the result without one.
+    `arguments` are the script's, if they are known. A result does not keep them.
     """
     site = result.workload.site
     if site is None or not changes_anything(result):
@@ -43,7 +46,7 @@ def commands(result: Result, saved: str | None) -> list[tuple[str, str]]:
         return []  # With --like, the answer is for another platform, so it should not be used on this one.
 
     named_file = [saved] if saved else []
-    steps = [("Train with it", _exec_command(result.workload.target, named_file))]
+    steps = [("Train with it", _exec_command(result.workload.target, named_file, arguments))]
     flags_are_enough = result.shortcut and not beyond_the_flags(result) and is_safe_as_it_is(result)
     if _can_be_edited(site) and not flags_are_enough:
         places = [answer.site.place for answer in answers_of(result) if answer.is_a_change]
@@ -52,7 +55,7 @@ def commands(result: Result, saved: str | None) -> list[tuple[str, str]]:
     return steps
 
 
-def _exec_command(target: str, named_file: list[str]) -> str:
+def _exec_command(target: str, named_file: list[str], arguments: Sequence[str]) -> str:
     """Return the `exec` command for a script. `target` is its name, and then "..." if it had arguments."""
     script = target.removesuffix(f" {HIDDEN}")
     had_arguments = script != target
@@ -62,9 +65,26 @@ def _exec_command(target: str, named_file: list[str]) -> str:
     if is_a_dotted_name and not script.endswith(".py"):
         words.append("-m")
     words.append(script)
-    if had_arguments:
-        words.append("ARGS")  # A result does not keep the script's arguments.
+    if arguments:
+        words += arguments
+    elif had_arguments:
+        words.append("ARGS")
     return as_typed(words)
+
+
+def keywords_as_code(result: Result) -> list[str]:
+    """Return a line with the keywords for each call that changes, where a long snippet would bury them.
+
+    There are no lines for an answer with extra code, since its keywords are not the whole answer.
+    """
+    if not is_long(result.recommendation.snippet) or extra_code.has_code(result):
+        return []
+    lines = []
+    for answer in answers_of(result):
+        if answer.is_a_change and answer.workload.site is not None:
+            keywords = [f"{name}={literal(value)}" for name, value in answer.keywords.items()]
+            lines.append(f"{answer.site.place} gets {', '.join(keywords)}")
+    return lines
 
 
 def _can_be_edited(site: CallSite) -> bool:

@@ -9,7 +9,9 @@ said twice or in two ways.
 from dataclasses import dataclass, replace
 
 from loadertune.findings import table
+from loadertune.findings.budget import BUDGET_ENDED
 from loadertune.findings.failures import SLOW_SHUTDOWN
+from loadertune.findings.notes import TRY_A_WRAPPER
 from loadertune.report import bans, data_check, extra_code, limit, verdict, wording
 from loadertune.results import Context, Finding, Result
 from loadertune.results.trial import JOIN_TIMEOUT
@@ -23,7 +25,7 @@ class Story:
     other_loaders: str | None  # This says what each of a script's other loaders gets.
     code: str | None  # This explains the answer's extra code, if it has any.
     data: str  # This says whether the data was checked.
-    limit: str | None  # This says how long training waits for data, and why.
+    limit: str | None  # This says what loading costs training, and why.
     # The remaining findings follow, with the most urgent first.
     problems: list[Finding]  # Each is shown under its code.
     notes: list[Finding]
@@ -60,6 +62,11 @@ def story_of(result: Result, details: bool = False) -> Story:
         notes=notes,
         background=background,
     )
+
+
+def is_optional(note: Finding) -> bool:
+    """Return True if the note only suggests another tuning, which might find a still faster answer."""
+    return BUDGET_ENDED.matches(note) or TRY_A_WRAPPER.matches(note)
 
 
 def _most_urgent_first(result: Result) -> list[Finding]:

@@ -40,7 +40,7 @@ class Verdict:
     text: str
     # The finding whose message is part of the text, and so need not be shown again.
     quotes: Finding | None = None
-    # This is the script's loader that the text is about, if that is not its first.
+    # This is the script's loader that the text is about, if that is not its main one.
     other_loader: Result | None = None
 
     def __str__(self) -> str:
@@ -153,7 +153,7 @@ def about_other_loaders(result: Result, lead: Verdict) -> str | None:
     for loader in result.loaders:
         if loader is leader:
             continue
-        role = "first loader" if loader is result else wording.role(loader)
+        role = _main_role(result) if loader is result else wording.role(loader)
         if roles.count(role) > 1 and loader.workload.samples:
             role += f" of {counted(loader.workload.samples, 'sample')}"
         settings = loader.recommendation.settings
@@ -167,6 +167,11 @@ def about_other_loaders(result: Result, lead: Verdict) -> str | None:
         return None
     joined_clauses = "; the ".join(dict.fromkeys(clauses))
     return f"The {joined_clauses}."
+
+
+def _main_role(result: Result) -> str:
+    """Return what a report calls a script's main loader."""
+    return "training loader" if result.workload.learns else "main loader"
 
 
 def _of_one_loader(result: Result, epoch_noun: str, outlook: _Outlook, where: str = "") -> Verdict:
@@ -194,7 +199,7 @@ def _keeping(result: Result, run: str, outlook: _Outlook, where: str) -> Verdict
     """
     keep = f"keep {_baseline_name(result)} ({result.baseline.settings}){where}"
     if any(other.recommendation.settings != other.baseline.settings for other in result.other_loaders):
-        keep += " for the first loader"
+        keep += f" for the {_main_role(result)}"
     if result.interrupted:
         return Verdict("Not settled", f"{_interruption(result)} For now, {keep}.")
 
@@ -204,10 +209,10 @@ def _keeping(result: Result, run: str, outlook: _Outlook, where: str) -> Verdict
 
     projected = GAIN_PROJECTED.first_in(result.findings)
     if projected:
-        advice = "To settle it, tune a run with more steps."
+        text = f"for now, {keep}. {projected.message}"
         if "--step-time" in result.options:
-            advice = "To settle it, tune without --step-time."
-        return Verdict("Not settled", f"for now, {keep}. {projected.message} {advice}", quotes=projected)
+            text += " To settle it, tune without --step-time."
+        return Verdict("Not settled", text, quotes=projected)
 
     keep_and_run = wording.joined(keep, run, separator=", ")
     waiting = outlook.waiting
@@ -290,7 +295,10 @@ def _speeding_up(result: Result, run: str, where: str) -> Verdict:
     elif result.workload.site is not None:
         interval += ", projected"
     text = f"{wording.times(gain.ratio)} ({interval}) with {settings}{where}. {run}, not {before}."
-    return Verdict("Faster", text)
+    projected = GAIN_PROJECTED.first_in(result.findings)
+    if projected:
+        text += f" {projected.message}"
+    return Verdict("Faster", text, quotes=projected)
 
 
 def _without_a_comparison(result: Result, settings_and_run: str) -> Verdict:

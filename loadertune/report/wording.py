@@ -12,6 +12,8 @@ PARTS = ("start", "load", "shutdown")
 _PLATFORMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
 _FOR_AN_ANSWER = ("search", "confirm", "race")  # Trials with these purposes time a possible answer.
 _MOST_ROWS = 6
+# torch counts the cores that it may run on, and knows nothing of a CPU quota.
+_LIMITS_THAT_TORCH_SEES = ("the machine", "CPU affinity")
 _NOTABLE_REST = 1.02  # A whole run is split into its parts if it is this many times its main loop.
 _FEW_STEPS = 3  # A step that was timed over fewer batches than this is named as an assumption.
 _NOTABLE_CORES = 0.05  # A report mentions the cores that a step uses from this many up.
@@ -115,6 +117,25 @@ def cost_of_a_ban(finding: Finding) -> str | None:
     if finding.speedup_if_fixed > NOTABLE_SPEEDUP:
         return f"{once}, the run could be {times(finding.speedup_if_fixed)} faster."
     return f"{once}, the run would gain little speed."
+
+
+def about_torchs_warning(result: Result) -> str | None:
+    """Say that torch will warn of more workers than cores, if the answer brings that warning."""
+    machine = result.machine
+    if machine.cpus_limited_by not in _LIMITS_THAT_TORCH_SEES:
+        return None
+    for loader in result.loaders:
+        settings = loader.recommendation.settings
+        is_new = settings.num_workers != loader.baseline.settings.num_workers
+        if not is_new or settings.num_workers <= machine.cpus:
+            continue
+        estimate = loader.estimate_of(settings)
+        was_timed = estimate is not None and not estimate.predicted
+        evidence = "was timed here" if was_timed else "is predicted to pay"
+        workers = counted(settings.num_workers, "worker")
+        cores = counted(int(machine.cpus), "core")
+        return f"torch will warn of {workers} on {cores}, but that count {evidence}."
+    return None
 
 
 def node_rows(result: Result) -> list[tuple[str, list[str]]]:
@@ -290,10 +311,14 @@ def _upper_bound(result: Result) -> str | None:
     at_least = max(workload.training_seconds, loading_seconds)
     if before < NOTABLE_SPEEDUP * at_least:
         return None
-    return (
-        f"{format_seconds(before)} without workers is an upper bound: a GPU that steps while the next batch"
-        f" loads could make it {format_seconds(at_least)}."
+    text = (
+        "If your step runs on a GPU, loading can overlap it even without workers. The"
+        f" {format_seconds(before)} could then drop to {format_seconds(at_least)}"
     )
+    after = result.recommendation.projected_seconds
+    if result.recommendation.settings.num_workers > 0 and after and at_least <= after:
+        return f"{text}, and workers would gain nothing."
+    return f"{text}."
 
 
 def assumptions(result: Result) -> str:

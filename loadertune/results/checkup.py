@@ -28,6 +28,7 @@ class CheckedLoader:
     notes: tuple[Finding, ...] = ()
     samples_read: int = 0  # The number of different samples that were read in one epoch.
     was_read_whole: bool = False  # True if those were all of a stream's samples.
+    samples_in_all: int | None = None  # The number of samples in the dataset, if that is known.
 
 
 @dataclass(frozen=True)

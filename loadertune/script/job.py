@@ -28,6 +28,7 @@ from loadertune.script.real_steps import race_on_real_steps
 from loadertune.script.whole_run import seconds_outside, whole_run
 from loadertune.search.backend import Listener
 from loadertune.search.budget import Budget
+from loadertune.search.racing.schedule import FEWEST_REAL_STEPS
 from loadertune.supervisor.challenger import (
     best_keywords_of,
     check_the_shared_challenger,
@@ -44,8 +45,6 @@ from loadertune.target import Script
 
 logger = logging.getLogger(__name__)
 
-# If the script has fewer training steps than this to spare, settings are compared on a simulated step.
-_FEWEST_REAL_STEPS = 24
 # Of a given --budget, the training loader gets this many times the share of any other.
 _TRAINING_WEIGHT = 2.0
 _SEARCH_SHARE = 0.65  # Where a race on real steps follows, the search gets this part of its loader's share.
@@ -115,7 +114,7 @@ class ScriptJob(Job):
         """
         if found is not self._found[0]:
             self._listener.doing(f"Turning to loader {found.number}, at {found.site.place}")
-        awaits_real_steps = not line.loaders and found.most_real_steps >= _FEWEST_REAL_STEPS
+        awaits_real_steps = not line.loaders and found.most_real_steps >= FEWEST_REAL_STEPS
         options = self._options_for(found, self._seconds_for_a_search(awaits_real_steps))
         with self._budget.paused():  # As with a TARGET, a first build is not on the budget.
             tuning = self._set_up(options, spare_process=False)

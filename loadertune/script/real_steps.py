@@ -21,7 +21,7 @@ from loadertune.results import Failure, Settings, Trial
 from loadertune.script.rivals import favourite_of, rivals_of
 from loadertune.search.costs.warm_epochs import is_warmed_by_a_remedy
 from loadertune.search.racing.race import Race
-from loadertune.search.racing.schedule import TOO_FEW_STEPS, Schedule, Turn, schedule
+from loadertune.search.racing.schedule import TOO_FEW_STEPS, Schedule, Turn, schedule, too_few_steps
 from loadertune.supervisor.challenger import Loaders, code_is_a_close_call, total_seconds
 from loadertune.supervisor.loader_tuning import LoaderTuning
 from loadertune.supervisor.processes.launcher import Launcher, Process
@@ -42,7 +42,7 @@ def race_on_real_steps(line: Loaders, found: FoundLoader, may_take_steps: bool, 
     """
     first = line[0]
     favourite = favourite_of(line)
-    why_not = _why_not(favourite, first, may_take_steps)
+    why_not = _why_not(favourite, first, found, may_take_steps)
     if not first.allows(first.baseline):
         # The user's settings must change anyway, so a race could only measure what the change gains.
         can_compare = not why_not and favourite is not None and _only_its_data_is_wrong(first)
@@ -70,15 +70,20 @@ def race_on_real_steps(line: Loaders, found: FoundLoader, may_take_steps: bool, 
         _run(race, found, line, launcher)
 
 
-def _why_not(favourite: Settings | None, tuning: LoaderTuning, may_take_steps: bool) -> str | None:
+def _why_not(
+    favourite: Settings | None, tuning: LoaderTuning, found: FoundLoader, may_take_steps: bool
+) -> str | None:
     """Return the reason why settings cannot be compared on the script's real steps, or None if they can.
 
     `favourite` is what the search would recommend, if anything.
     """
     if not may_take_steps:
         return "--step-time runs none"
-    if not tuning.awaits_real_steps or tuning.runner.forecast is None:
+    forecast = tuning.runner.forecast
+    if forecast is None:
         return TOO_FEW_STEPS
+    if not tuning.awaits_real_steps:
+        return too_few_steps([favourite], forecast, found) if favourite else TOO_FEW_STEPS
     return _why_turns_would_mislead(favourite or tuning.baseline, tuning)
 
 

@@ -139,7 +139,7 @@ def findings(runner: TrialRunner, chosen: Settings) -> Iterator[Finding]:
     yield from remedies.advice(answer, workload, runner.space.platform)
     hints = _hints(runner, answer)
     if hints:
-        choices = ", or ".join(hints)
+        choices = "; or ".join(hints)
         yield TRY_A_WRAPPER.finding(f"Probably faster still: {choices}.")
 
 
@@ -220,20 +220,20 @@ def _hints(runner: TrialRunner, chosen: Estimate) -> list[str]:
             seconds_to_beat = best.projected_seconds
             gain = format_number(chosen.projected_seconds / best.projected_seconds)
             wanted_bytes = max(remedy.wanted_bytes(supposed) for remedy in remedies.used_by(best.settings))
-            hints.append(f"{flag.as_typed(supposed, wanted_bytes)} ({listed(unlocked)}: up to {gain}×)")
+            hints.append(f"{flag.as_typed(supposed, wanted_bytes)} (up to {gain}×), which {listed(unlocked)}")
     return hints
 
 
 def _wrappers_not_offered(settings: Settings, workload: Workload) -> list[str]:
-    """Returns the names of the dataset wrappers in these settings that the search could not use.
+    """Returns what each dataset wrapper in these settings does, of those that the search could not use.
 
     For settings predicted as if an option such as `--wrap` were given, they are what that option would add.
     """
-    names = []
+    clauses = []
     for remedy in remedies.used_by(settings):
         if remedy.flag is not None and not remedies.is_offered(remedy, settings, workload):
-            names.append(remedy.name)
-    return names
+            clauses.append(remedy.does)
+    return clauses
 
 
 def _fastest_wrapped(runner: TrialRunner, supposed: Workload) -> Estimate | None:

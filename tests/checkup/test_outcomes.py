@@ -14,8 +14,9 @@ from loadertune.options import Options
 from loadertune.protocol import messages
 from loadertune.protocol.found import BuiltAs, FoundLoader, FoundLoaders, TrainingStep
 from loadertune.protocol.reading import Reading
+from loadertune.report import checkup, terminal
 from loadertune.report.progress import Progress
-from loadertune.results import PICKLING, Ban, CallSite, Failure, Finding, Settings
+from loadertune.results import PICKLING, Ban, BatchShape, CallSite, Failure, Finding, Settings
 from loadertune.target import Script, parse_target
 
 FORKED = Settings(4, "fork")
@@ -211,3 +212,27 @@ def test_each_loader_of_a_script_gets_its_own_outcome():
 
     outcomes = {loader.name: loader.outcome for loader in loaders}
     assert outcomes == {"train.py:1": "passed", "train.py:2": "problem", "train.py:3": "unverified"}
+
+
+@pytest.mark.parametrize(("is_persistent", "notes"), [(False, 1), (True, 0)])
+def test_workers_that_would_run_out_of_files_late_in_the_run_get_a_note(is_persistent, notes):
+    loader = a_loader(Settings(8, "spawn", is_persistent), epochs=60, batch=BatchShape(800, 800, 2, 2))
+    machine = SimulatedMachine(loader)
+    (node,) = machine.nodes("spawn", "macos")
+    mac = replace(node.machine, platform="darwin", descriptor_limit=256)
+    machine.nodes = lambda *_: (replace(node, machine=mac),)
+    options = Options(parse_target("simulated:load"))
+
+    result = check_target(options, Progress(None), machine.environment)
+
+    assert result.outcome == "passed"
+    assert terminal.render(checkup.screen(result, details=False)).count("Note (descriptor-limit)") == notes
+
+
+def test_the_screen_says_how_much_was_read_and_what_for():
+    machine = SimulatedMachine(a_loader())
+    result = check_target(Options(parse_target("simulated:load")), Progress(None), machine.environment)
+    loader = replace(result.loaders[0], samples_read=5, samples_in_all=96)
+    text = terminal.render(checkup.screen(replace(result, loaders=(loader,)), details=False))
+    assert "5 of its 96 samples" in " ".join(text.split())
+    assert "with workers and without" in text

@@ -145,6 +145,13 @@ def test_a_tuning_like_macos_is_not_used_for_training(command):
     assert "--like macos is not an answer for this machine" in error_of(command)
 
 
+def test_the_exec_command_has_the_scripts_arguments_but_no_secret():
+    for command in ("run train.py --lr 0.1 --token hunter2hunter2", "show"):
+        said = invoke(command).stderr
+        assert "loadertune exec train.py --lr 0.1 --token ..." in said
+        assert "hunter2" not in said
+
+
 def test_a_tuning_like_macos_does_not_offer_exec():
     assert "loadertune exec" not in invoke("run --like macos train.py").stderr
 

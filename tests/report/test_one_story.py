@@ -61,7 +61,7 @@ def keeping_the_settings_asks_for_nothing(result, screen):
         assert not changes_anything(result)
     if not changes_anything(result):
         assert "loadertune exec" not in screen
-        assert "would wait" not in screen
+        assert "would cost" not in screen
 
 
 def a_change_to_a_script_says_how_to_make_it(result, screen):
@@ -72,7 +72,7 @@ def a_change_to_a_script_says_how_to_make_it(result, screen):
 
 def the_verdict_agrees_with_the_wait(result, screen):
     """Assert that loading is called the limit only if training waits 10% or more, and the reverse."""
-    shares = re.findall(r"(?:waits for data|would wait) (?:under )?(\d+)%", screen)
+    shares = re.findall(r"(?:Loading costs|would cost) (?:under )?(\d+)%", screen)
     if not shares:
         return
     last_share = int(shares[-1])
@@ -80,7 +80,7 @@ def the_verdict_agrees_with_the_wait(result, screen):
         assert last_share <= 10
     if "Limited by loading" in screen:
         assert last_share >= 10
-    assert "wait 0%" not in screen
+    assert "cost 0%" not in screen
 
 
 def faster_means_a_shorter_run(result, screen):
@@ -152,7 +152,7 @@ def the_budget_agrees_with_the_rest(result, screen):
 def the_default_budget_gives_an_answer(result, screen):
     """Assert that the budget is never called too small unless the user set it."""
     if "--budget" not in result.options:
-        assert "The budget was too small" not in screen
+        assert "too small to verify" not in screen
         assert "would confirm the prediction" not in screen
         assert "A larger --budget" not in screen
 

@@ -80,16 +80,33 @@ def test_a_remedy_that_is_printed_is_explained(name):
     assert f"The remedy {name} {REMEDIES[name].does}." in explanation
 
 
-@pytest.mark.parametrize(("busy", "cause", "warnings"), [(0.0, "one machine", 0), (1.5, "Other programs", 1)])
-def test_two_runs_on_one_machine_do_not_blame_its_hardware(busy, cause, warnings):
+def test_two_runs_on_one_machine_do_not_blame_its_hardware():
     slower = tuple(replace(each, batch_seconds=2 * each.batch_seconds) for each in LINUX.estimates)
-    machine = replace(LINUX.machine, busy_cpus=busy)
-    comparison = compared(a=LINUX, b=replace(LINUX, estimates=slower, machine=machine))
-    said = " ".join(comparison.explanation)
-    assert cause in said
+    said = " ".join(compared(a=LINUX, b=replace(LINUX, estimates=slower)).explanation)
+    assert "one machine" in said
     assert "processor" not in said
-    assert len(comparison.warnings) == warnings
-    assert all("do not compare" in warning for warning in comparison.warnings)
+
+
+def test_busy_machines_get_one_warning_and_their_times_are_not_compared():
+    linux, mac = [replace(each, machine=replace(each.machine, busy_cpus=1.5)) for each in (LINUX, MAC)]
+    comparison = compared(linux=linux, mac=mac)
+    (warning,) = comparison.warnings
+    assert "do not compare" in warning
+    assert "as long as" not in " ".join(comparison.explanation)
+    assert "You can paste the snippet now" in screen(print_comparison, comparison)
+
+
+def test_an_interrupted_tuning_is_to_be_finished_before_pasting():
+    assert "before you paste" in compared(a=LINUX, b=replace(MAC, interrupted=True)).advice
+
+
+def test_a_slow_shutdown_that_the_snippet_avoids_is_said_to_be_avoided():
+    assert "The snippet already avoids this wait." in " ".join(compared(linux=LINUX, mac=MAC).explanation)
+
+
+def test_no_cell_of_a_comparison_is_blank():
+    for name, cells in compared(linux=LINUX, mac=MAC).rows:
+        assert all(cells), name
 
 
 def test_a_comparison_warns_when_workloads_differ():

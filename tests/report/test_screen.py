@@ -9,7 +9,7 @@ from helpers import FIXTURES
 from rich.console import Console
 from script_results import FOUR, result_for
 
-from loadertune.report import files, wording
+from loadertune.report import files, limit, next_steps, wording
 from loadertune.report.screen import print_result
 from loadertune.report.verdict import verdict_of
 from loadertune.results import Ban, Finding, Gain, Settings, Shortcut
@@ -27,10 +27,15 @@ UNGUARDED = Finding("no-main-guard", "Add a guard.", bans=(Ban(contexts=("spawn"
 VERDICTS = {
     "faster": (LINUX, "Faster", "for 3 epochs"),
     "faster, budget ended": (replace(LINUX, findings=(ENDED,)), "Faster", ""),
+    "faster, projected": (
+        replace(LINUX, findings=(Finding("gain-projected", "It needs more steps."),)),
+        "Faster",
+        "more steps",
+    ),
     "kept": (KEPT, "Already as good as it gets", "keep PyTorch's defaults"),
     "kept, budget ended": (replace(KEPT, findings=(ENDED,)), "Not settled", "--budget 90s"),
     "kept, projected": (
-        replace(KEPT, findings=(Finding("gain-projected", ""),)),
+        replace(KEPT, findings=(Finding("gain-projected", "It needs more steps."),)),
         "Not settled",
         "more steps",
     ),
@@ -145,6 +150,57 @@ def test_a_scripts_screen_says_what_to_do(got, said, tmp_path, monkeypatch):
     offers_apply = "loadertune apply r.json --write" in text
     flags_give_the_whole_answer = got == FOUR
     assert offers_apply != flags_give_the_whole_answer
+
+
+@pytest.fixture
+def of_a_script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text("import torch\nloader = torch.utils.data.DataLoader([1])\n")
+    return result_for(FOUR)
+
+
+def test_suggestions_to_tune_again_do_not_compete_with_exec(of_a_script):
+    result = replace(of_a_script, findings=(ENDED, Finding("try-a-wrapper", "Try --wrap.")))
+    for suggestion in ("--budget 90s", "--wrap"):
+        assert suggestion not in words(result)
+        assert suggestion in words(result, details=True)
+
+
+def test_keywords_are_shown_as_code_only_where_the_snippet_is_too_long_to_print(of_a_script):
+    def with_snippet(lines):
+        return replace(
+            of_a_script, recommendation=replace(of_a_script.recommendation, snippet="x = 1\n" * lines)
+        )
+
+    assert "train.py:2 gets num_workers=4" in words(with_snippet(200))
+    assert next_steps.keywords_as_code(with_snippet(5)) == []
+
+
+@pytest.mark.parametrize(("busy_cpus", "is_said"), [(0.0, False), (8.0, True)])
+def test_the_cost_of_loading_says_when_it_counts_slowed_steps(of_a_script, busy_cpus, is_said):
+    workload = of_a_script.workload.but(step_seconds=1e-4, step_cores=1.0)
+    machine = replace(of_a_script.machine, cpus=8.0, busy_cpus=busy_cpus)
+    text = limit.limit_of(replace(of_a_script, workload=workload, machine=machine))
+    assert text.startswith("Loading costs")
+    assert ("`watch` does not" in text) is is_said
+
+
+def test_the_training_loader_is_called_so():
+    assert "The training loader stays as it is." in words(replace(KEPT, other_loaders=(LINUX,)))
+
+
+@pytest.mark.parametrize(
+    ("cpus", "limited_by", "is_said"),
+    [(2.0, "the machine", True), (512.0, "the machine", False), (2.0, "the cgroup's CPU quota", False)],
+)
+def test_torchs_warning_of_too_many_workers_is_foretold(cpus, limited_by, is_said):
+    machine = replace(LINUX.machine, cpus=cpus, cpus_limited_by=limited_by)
+    assert ("on 2 cores, but that count was timed here." in words(replace(LINUX, machine=machine))) is is_said
+
+
+def test_a_remedy_in_the_table_is_explained():
+    rival = replace(LINUX.estimates[0], settings=Settings(remedies=("kept-memory",)), real_steps=True)
+    assert "kept-memory keeps freed memory" in words(replace(LINUX, estimates=(rival,)), details=True)
 
 
 def test_a_huge_file_gives_a_bounded_screen():

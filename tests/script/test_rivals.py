@@ -179,7 +179,7 @@ def test_every_figure_rests_on_the_real_step():
     result = script(ONE_IS_ENOUGH, {0: 26, 1: 20.2, 2: 20.2}, step=0.02, noise=0.005).run()
     assert result.workload.step_seconds == pytest.approx(0.02, rel=0.02)
     assert result.workload.step_batches > 100
-    assert "waits for data 23% of the time now" in limit.limit_of(result)
+    assert "Loading costs 23% of the training time now" in limit.limit_of(result)
     assert "limited-by-step" in finding_codes(result)
 
 

@@ -39,7 +39,7 @@ def test_the_gain_counts_the_overlap(loading_seconds):
 @pytest.mark.parametrize(("step_batches", "is_said"), [(0, True), (8, False)])
 def test_with_a_given_step_time_the_baseline_is_called_an_upper_bound(step_batches, is_said):
     result = on(Load(cpu=0.034, step=0.04, batches=200), 8, FORK, step_batches=step_batches).tune()
-    assert ("without workers is an upper bound" in wording.assumptions_in_brief(result)) is is_said
+    assert ("loading can overlap it even without workers" in wording.assumptions_in_brief(result)) is is_said
 
 
 def test_a_step_that_rests_on_one_batch_is_named_as_an_assumption():

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -121,6 +122,13 @@ def test_a_script_with_too_few_steps_is_raced_on_the_stand_in():
     assert requests_of(machine, Feed) == []
     assert result.gain.interleaved
     assert "gain-projected" in finding_codes(result)
+
+
+def test_the_number_of_steps_that_a_short_script_is_told_is_enough():
+    result = script(true_gain=2).run(real_steps=10)
+    (note,) = [finding for finding in result.findings if finding.code == "gain-projected"]
+    needed = int(re.search(r"needs at least (\d+)", note.message)[1])
+    assert script(true_gain=2).run(real_steps=needed - 1).gain.real_steps
 
 
 def test_a_schedule_times_whole_cycles_or_says_what_it_lacks():

@@ -103,7 +103,7 @@ class FindLoader(Phase):
         elif self._is_best_guess(seen_loader):
             if self._script.loader:
                 self._refuse_without_the_named_loader()
-            self._choose(seen_loader, reached=seen_loader, why="a guess, since no step was run")
+            self._choose(seen_loader, reached=seen_loader, why="as a guess, since no step was run")
 
     def next_batch(self, seen_loader: SeenLoader, iterator: Any, fetch: Fetch) -> Any:
         """Fetch and time the batch as one of an inference job, in case the script never trains."""
@@ -144,7 +144,7 @@ class FindLoader(Phase):
         if self._inference.has_cut:
             self._runner.refuse("began to train after a pass that was cut short.")
         if not self._script.loader:
-            self._choose(live, reached=live, why="which was live as the model learned")
+            self._choose(live, reached=live, why="because the model trained on its batches")
         else:
             named = self._named_loader()
             if named is None:

@@ -128,7 +128,7 @@ class InferenceWatch:
             self._script,
             seen_loader,
             stop_at=(seen_loader.number, seen_loader.iterations),
-            why="which takes the longest",
+            why="because it takes the longest",
             learns=False,
         )
         users_stack = loops.users_part_of(stack)

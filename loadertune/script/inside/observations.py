@@ -148,8 +148,8 @@ class Observations:
         if len(loaders) > 1 or not self.script.measures_step:
             names = listed([str(seen_loader) for seen_loader in loaders], most=8)
             message = (
-                f"Loaders seen: {names}. The first tuned is {training.number}, {self.why}; --loader picks"
-                " another."
+                f"Loaders seen: {names}. Loader {training.number} was taken as the main one, {self.why}. To"
+                " choose another, give --loader."
             )
             training = replace(training, findings=(*training.findings, LOADERS_SEEN.finding(message)))
         if not self.script.is_checked:

@@ -15,6 +15,9 @@ from loadertune.search.costs.trial_length import start_and_stop_seconds
 from loadertune.search.racing import gain as gains
 
 TOO_FEW_STEPS = "the script has too few steps to spare"
+NO_TIME_LEFT = "the budget had no time left for them"
+# If the script has fewer training steps than this to spare, settings are compared on a simulated step.
+FEWEST_REAL_STEPS = 24
 
 _USUAL_ROUNDS = 4
 _TURN_SECONDS = (1.5, 0.7, 0.3, 0.0)  # A turn's timed batches last for the first of these that fits.
@@ -69,6 +72,26 @@ def schedule(
 
     It returns the longest plan that fits in the steps that the script can spare and in `seconds`, or the
     reason why none does.
+    """
+    why_not = too_few_steps(contenders, forecast, loader)
+    for plan in _plans(contenders, forecast, loader):
+        if plan.steps(plan.rounds) > loader.most_real_steps:
+            continue
+        if plan.seconds <= seconds:
+            return plan
+        why_not = NO_TIME_LEFT
+    return why_not
+
+
+def too_few_steps(contenders: list[Settings], forecast: Forecast, loader: FoundLoader) -> str:
+    """Returns the reason that a script is too short to time `contenders` on, with the steps that it needs."""
+    fewest = min(plan.steps(plan.rounds) for plan in _plans(contenders, forecast, loader))
+    needed = max(fewest, FEWEST_REAL_STEPS) + 1  # The script's last step is never taken.
+    return f"{TOO_FEW_STEPS}, and needs at least {needed} with this loader"
+
+
+def _plans(contenders: list[Settings], forecast: Forecast, loader: FoundLoader) -> Iterator[Schedule]:
+    """Yields every plan for timing `contenders` against the user's own settings, the most thorough first.
 
     The last contenders are left out where they would make every timing too short. If the first needs extra
     code, the second always stays if it needs none, since the code must be shown to beat it.
@@ -80,17 +103,10 @@ def schedule(
     warm_ups = [_turn(settings, forecast, 0, warm_up_batches) for settings in (contenders[0], baseline)]
     warm_up = min(warm_ups, key=lambda turn: turn.expected_seconds)
 
-    why_not = TOO_FEW_STEPS
     for sides, turn_seconds in _ways_to_race(contenders, baseline):
         turns = {settings: _timed_turn(settings, forecast, loader.cycle, turn_seconds) for settings in sides}
         for rounds in reversed(range(fewest_rounds, _USUAL_ROUNDS + 1)):
-            plan = Schedule(warm_up, turns, rounds)
-            if plan.steps(rounds) > loader.most_real_steps:
-                continue
-            if plan.seconds <= seconds:
-                return plan
-            why_not = "the budget had no time left for them"
-    return why_not
+            yield Schedule(warm_up, turns, rounds)
 
 
 def _ways_to_race(contenders: list[Settings], baseline: Settings) -> Iterator[tuple[list[Settings], float]]:

@@ -134,9 +134,9 @@ def _handover(facts: Facts) -> Finding | None:
 
     batch = facts.workload.batch
     if batch.bytes < LARGE_BATCH:
-        advice = "Next, return fewer tensors, or use larger batches."
+        advice = "To go faster, return fewer tensors, or use larger batches."
     else:
-        advice = "Next, send less: smaller types, or crops."
+        advice = "To go faster, send less: smaller types, or crops."
     return LIMITED_BY_HANDOVER.finding(
         f"The hand-over is the limit: with workers a batch ({counted(batch.tensors, 'tensor')},"
         f" {format_bytes(batch.bytes)}) costs {format_seconds(facts.handover_seconds)} of extra CPU,"
@@ -150,7 +150,7 @@ def _stragglers(facts: Facts) -> Finding | None:
     if facts.workload.stream and facts.costs.pause:
         return LIMITED_BY_STRAGGLERS.finding(
             f"The stream is the limit: it pauses for {format_seconds(facts.costs.pause)} every"
-            f" {counted(round(facts.costs.pause_every), 'batch')}. Next, read smaller blocks, or read"
+            f" {counted(round(facts.costs.pause_every), 'batch')}. To go faster, read smaller blocks, or read"
             " the next one ahead."
         )
     if facts.straggler_share:
@@ -178,7 +178,7 @@ def _cpu(facts: Facts) -> Finding | None:
     return LIMITED_BY_CPU.finding(
         f"CPU is the limit: a batch takes {format_seconds(facts.making_seconds)} of CPU time, and the"
         f" run has {round(facts.cpus, 2):g} {cores}."
-        " Next, do less for each sample: precompute it, or move it to the GPU."
+        " To go faster, do less for each sample: precompute it, or move it to the GPU."
     )
 
 
@@ -191,9 +191,9 @@ def _storage(facts: Facts) -> Finding | None:
         return None
 
     if wraps(facts.chosen.settings):
-        advice = "Next, keep a local copy."
+        advice = "To go faster, keep a local copy."
     else:
-        advice = "Next, fetch a batch's samples together (`__getitems__`), or keep a local copy."
+        advice = "To go faster, fetch a batch's samples together (`__getitems__`), or keep a local copy."
     return LIMITED_BY_STORAGE.finding(
         f"Waiting on storage is the limit: a batch takes {format_seconds(cost.seconds)},"
         f" {cost.storage_wait / cost.seconds:.0%} of it idle. {advice}"
@@ -222,16 +222,15 @@ def with_details(finding: Finding, spent: TimeSpent, workload: Workload) -> Find
         transform_list = ", ".join(transforms)
         details.append(f"Transforms, for a sample: {transform_list}.")
 
-    message = finding.message
     batch_bytes = workload.batch.bytes
     saved_bytes = sum(saved for _, saved in spent.widened)
     if LARGE_BATCH < saved_bytes < batch_bytes:
         fields = quoted([field for field, _ in spent.widened])
-        message += (
-            f" {fields} has only 8 bits a value: sent as uint8 and converted on the device, a batch would be"
-            f" {format_bytes(batch_bytes - saved_bytes)}, not {format_bytes(batch_bytes)}."
+        details.append(
+            f"The values in {fields} would fit in uint8. Send them so, and convert them on the device, to"
+            f" shrink a batch from {format_bytes(batch_bytes)} to {format_bytes(batch_bytes - saved_bytes)}."
         )
-    return replace(finding, message=message, details=" ".join(details))
+    return replace(finding, details=" ".join(details))
 
 
 def sizing(estimates: list[Estimate]) -> tuple[tuple[float, int], ...]:

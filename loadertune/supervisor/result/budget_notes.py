@@ -59,7 +59,8 @@ def _check_was_cut_off(tuning: LoaderTuning, chosen: Settings) -> bool:
 
 def _too_small(tuning: LoaderTuning, proposals: list[Proposal], larger_budget: str) -> Finding:
     """Returns the note that the budget allowed nothing better to be verified, with any predicted gain."""
-    sentences = ["The budget was too small to verify anything better."]
+    budget = format_seconds(tuning.runner.budget.seconds)
+    sentences = [f"The budget of {budget} was too small to verify anything better."]
     forecast = tuning.runner.forecast
     if forecast:
         untried = [proposal.settings for proposal in proposals if proposal.settings != tuning.baseline]
@@ -79,4 +80,5 @@ def _ended(tuning: LoaderTuning, chosen: Settings, larger_budget: str) -> Findin
     outcome = "would confirm the prediction"
     if tuning.runner.log.finished_trials(chosen):
         outcome = "may find better"
-    return BUDGET_ENDED.finding(f"The budget ended {when}. {larger_budget} {outcome}.")
+    budget = format_seconds(tuning.runner.budget.seconds)
+    return BUDGET_ENDED.finding(f"The budget of {budget} ended {when}. {larger_budget} {outcome}.")

@@ -12,6 +12,7 @@ from loadertune.privacy import scrub
 from loadertune.remedies import used_by, without_speed_ups, wraps
 from loadertune.results import Context, Finding, Machine, Settings
 from loadertune.search.planning.candidates import Candidates
+from loadertune.search.racing.schedule import NO_TIME_LEFT, TOO_FEW_STEPS
 from loadertune.supervisor import wrapping
 from loadertune.supervisor.decide import Decision, Reason
 from loadertune.supervisor.loader_tuning import LoaderTuning
@@ -178,12 +179,21 @@ def _about_real_steps(tuning: LoaderTuning, decision: Decision) -> Iterator[Find
             )
     elif not race.real_estimates():
         why = scrub(race.why_no_real_steps, tuning.secrets)
-        how = f"with a stand-in step, not timed on real ones: {why}."
+        untimed = f"was not timed on the script's own steps: {why}."
         if decision.settings and decision.settings == decision.challenger:
-            yield GAIN_PROJECTED.finding(f"The gain is projected {how}")
+            yield GAIN_PROJECTED.finding(f"The gain {untimed}")
         elif decision.challenger not in (None, tuning.baseline):
-            doubt = f"{decision.challenger} may be faster, but its gain is small, and only projected"
-            yield GAIN_PROJECTED.finding(f"{doubt} {how}")
+            doubt = f"Other settings ({decision.challenger}) may be a little faster."
+            yield GAIN_PROJECTED.finding(f"{doubt} That {untimed}{_how_to_settle_it(why)}")
+
+
+def _how_to_settle_it(why_no_real_steps: str) -> str:
+    """Returns a sentence to append, on how to get settings timed on real steps, or "" if nothing helps."""
+    if why_no_real_steps.startswith(TOO_FEW_STEPS):
+        return " To settle it, tune with more data."
+    if why_no_real_steps == NO_TIME_LEFT:
+        return " To settle it, give more time with --budget."
+    return ""
 
 
 def _bottleneck(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:

@@ -123,7 +123,8 @@ def test_the_script_cannot_tell_and_each_loader_is_reported_once():
     assert json.loads(watched.stdout) == json.loads(plain.stdout)
     titles = re.findall(r"train\.py:\d+ \(.*\)", watched.stderr)
     assert sorted(titles) == ["train.py:12 (Rows, no workers)", "train.py:12 (Rows, shuffled, 1 worker)"]
-    assert unwrapped(watched.stderr).count("for 4 batches in 2 epochs") == 2
+    assert unwrapped(watched.stderr).count("for 4 batches in 2 epochs") == 1
+    assert unwrapped(watched.stderr).count("for 4 batches in 2 passes") == 1
 
 
 @pytest.mark.parametrize(("source", "status"), [("pass", 4), ("raise SystemExit(9)", 9)])
@@ -161,7 +162,7 @@ def test_a_signal_ends_it_as_it_ends_python_but_with_a_report(number, scratch):
         process.send_signal(number)
         _, report = process.communicate()
     assert process.returncode == -number
-    assert "for 2 batches in 1 epoch" in unwrapped(report)
+    assert "for 2 batches in 1 pass" in unwrapped(report)
     assert list(scratch.glob("loadertune*")) == []
 
 
@@ -218,7 +219,7 @@ for batch in torch.utils.data.DataLoader(range(6), collate_fn=collate):
 def test_with_a_gpu_the_report_says_that_less_may_be_lost():
     Path("train.py").write_text(ON_A_GPU)
     done = cli("watch", "train.py", **imitating("cuda", DEVICE_STEP_SECONDS=0.5))
-    assert "A GPU may have been busy with the last step" in unwrapped(done.stderr)
+    assert "The GPU may have been working during these waits" in unwrapped(done.stderr)
 
 
 WITH_LIGHTNING = """\
@@ -265,10 +266,10 @@ if __name__ == "__main__":
 @pytest.mark.parametrize(
     ("package", "source", "expected"),
     [
-        ("lightning", WITH_LIGHTNING, {("8", "8 batches in 2 epochs"), ("9", "4 batches in 2 epochs")}),
-        ("transformers", WITH_A_TRAINER, {("6", "4 batches in 2 epochs"), ("6", "2 batches in 2 epochs")}),
+        ("lightning", WITH_LIGHTNING, {("8", "8 batches in 2 epochs"), ("9", "4 batches in 2 passes")}),
+        ("transformers", WITH_A_TRAINER, {("6", "4 batches in 2 epochs"), ("6", "2 batches in 2 passes")}),
         ("torch_geometric", WITH_PYG, {("3", "4 batches in 1 epoch")}),
-        ("torchdata", WITH_TORCHDATA, {("3", "8 batches in 2 epochs")}),
+        ("torchdata", WITH_TORCHDATA, {("3", "8 batches in 2 passes")}),
     ],
     ids=["lightning", "transformers", "torch_geometric", "torchdata"],
 )

@@ -90,7 +90,7 @@ def test_a_script_is_tuned_unharmed_and_the_answer_pastes(plain, folder):
     # How many workers are needed depends on how long this machine takes over a step.
     assert result.recommendation.kwargs["num_workers"] > 1
     assert 0.005 <= result.workload.step_seconds < 0.1
-    assert said.index("will really run") < said.index("Faster: ") < said.index("Training waits for data")
+    assert said.index("will really run") < said.index("Faster: ") < said.index("Loading costs")
     line = line_number_of("training = ", plain)
     assert f"at train.py:{line}. To paste by hand, replace num_workers there" in said
     assert "on the script's own steps" in said
