@@ -62,7 +62,7 @@ def test_the_claim_counts_the_time_outside_the_loaders(outside):
     expected = true_gain(machine, result, outside_seconds=EPOCHS)
     assert claimed_gain(result) == pytest.approx(expected, rel=0.06)
     assert result.whole_run.gain.low < result.whole_run.gain.ratio < result.whole_run.gain.high
-    assert "33% of the time now" in limit.limit_of(result)
+    assert "33% of the training time now" in limit.limit_of(result)
     assert "no tuned loader feeds takes 20 s" in wording.parts_of_the_whole_run(result)
 
 
