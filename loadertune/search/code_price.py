@@ -1,9 +1,9 @@
 """Decides whether remedies gain enough to be worth the extra code that the user would have to keep.
 
-Code is harder to review than a keyword. So settings with remedies must shorten the whole run by a tenth,
-which is called the *price* of code. They must do so against every *rival* that has only some of those
-remedies, or none. This one rule prefers plain keywords, and also keeps a useless remedy from being printed
-beside a useful one.
+Code is harder to review than a keyword. So settings with remedies must make the whole run 1.1 times as fast,
+and the seconds that this takes are the *price* of the code. They must do so against every *rival* that has
+only some of those remedies, or none. This one rule prefers plain keywords, and also keeps a useless remedy
+from being printed beside a useful one.
 """
 
 import math
@@ -48,7 +48,7 @@ def has_less_code(rival: Settings, settings: Settings) -> bool:
 def earns_its_code(settings: Settings, run: Run, rivals: Mapping[Settings, Run]) -> bool:
     """Returns True if the remedies in `settings` save enough time over every rival that has less code.
 
-    The saving must exceed the minimum for code by a standard error, so that noise alone prints no code.
+    The saving must exceed the price of the code by a standard error, so that noise alone prints no code.
     """
     for rival, rival_run in rivals.items():
         if not has_less_code(rival, settings):
@@ -59,7 +59,7 @@ def earns_its_code(settings: Settings, run: Run, rivals: Mapping[Settings, Run])
 
 
 def is_a_close_call(run: Run, rival_run: Run) -> bool:
-    """Returns True if the code's saving is so near the required minimum that more timings could decide it."""
+    """Returns True if the code's saving is so near its price that more timings could decide it."""
     return abs(_surplus(run, rival_run)) < _CLOSE_CALL * _error(run, rival_run)
 
 
@@ -70,7 +70,7 @@ def closest_rival(settings: Settings, rivals: Mapping[Settings, Run]) -> Setting
 
 
 def _surplus(run: Run, rival_run: Run) -> float:
-    """Returns the seconds that `run` saves over `rival_run`, beyond the minimum that extra code must save."""
+    """Returns the seconds that `run` saves over `rival_run`, beyond the price of the extra code."""
     price = max(tolerance.LEAST_CODE_SHARE * run.seconds, tolerance.LEAST_SECONDS)
     return rival_run.seconds - run.seconds - price
 

@@ -271,7 +271,7 @@ def _best_for_one(loader: LoaderTuning, only: Filter) -> Settings | None:
 
 
 def _checked_candidates(line: Loaders) -> list[Settings]:
-    """Returns the settings that all the loaders of one DataLoader call may take, and were checked with."""
+    """Returns the settings that passed the data checks for every loader that one DataLoader call builds."""
     checked = []
     for settings in _shared_candidates(line):
         if all(loader.was_checked(settings) for loader in line):

@@ -94,7 +94,12 @@ class Cached(WrapperWithAStore):
         return self._read_all(indices, map)
 
     def _read_all(self, indices: list[Any], apply: Any) -> list[Any]:
-        """Reads a batch through the cache, and stores what was missing."""
+        """Reads a batch through the cache, and stores what was missing.
+
+        `apply` works like `map`, perhaps on threads. The key is a hash of the
+        dataset's state, and is skipped if hashing is slower than reading.
+        `_finish` then does the work that is not cached, such as a random crop.
+        """
         key = None
         if self._keys.is_worth_it(len(indices)):
             key = self._keys.of(self._source())

@@ -33,7 +33,8 @@ class Listener:
     def learning(self, optimizer_or_loss: Any) -> None:
         """An optimizer is about to step, or a backward pass is about to run.
 
-        The argument is that optimizer, or the tensors that the backward pass starts from.
+        The argument is that optimizer, or the tensors that the backward pass starts from. Subclasses use this
+        event to tell which loader feeds training, and where a training step ends.
         """
 
     def child_loading(self) -> None:

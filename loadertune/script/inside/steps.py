@@ -136,7 +136,12 @@ def _count_agreeing(cycles: list[Cycle]) -> int:
 
 
 def is_enough(timings: list[StepTiming]) -> bool:
-    """Return True if these timings estimate the step well, or if timing more would take too long."""
+    """Return True if these timings estimate the step well, or if timing more would take too long.
+
+    A cycle is the batches from one optimizer step to the next. The limits count every cycle after the first
+    (`later`), and the time that was spent waiting for its batches. The precision is judged only from the
+    cycles that came after the model had warmed up (`warm`), and only from the time of their steps.
+    """
     if not any(timing.stepped for timing in timings):
         return len(timings) >= _LONGEST_CYCLE or _seconds_spent([timings[1:]]) > _MOST_SECONDS
 

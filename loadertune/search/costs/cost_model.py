@@ -169,7 +169,11 @@ class CostModel:
         return self.start_cost(settings).shutdown_seconds(settings.num_workers, self.cores)
 
     def receive_seconds(self, settings: Settings) -> float:
-        """Returns the training process's time to take one batch over from a worker."""
+        """Returns the training process's time to receive one batch from a worker.
+
+        A trial's figure is used if its batches took the same route, which means the same extra loading code
+        and the same `pin_memory`. Otherwise the time is predicted.
+        """
         if settings.num_workers == 0:
             return 0.0
         measured = self.cpu_in_trials.get(route_of(settings))

@@ -152,8 +152,8 @@ class Forecast:
         """Returns how much workers slowed each other down at each measured count, to predict `settings`.
 
         The figures come from trials that differ from these settings only in the worker count. If there are
-        none, they come from the settings that were timed at the most counts, among those that load with the
-        same extra code.
+        none, they come from the settings that were timed at the most counts, among those that have the same
+        dataset wrappers and worker set-up. Quick tests on small batches fill in the counts that no trial has.
         """
         points = self._points_by_family.get(family_of(settings))
         if not points:

@@ -77,7 +77,7 @@ class SpeedUps:
     def _stacked_on(self, base: Estimate) -> Estimate:
         """Returns `base` with speed-ups, such as threads or a cache, added for as long as each helps.
 
-        They are added one at a time, and judged by their predicted run.
+        They are added one at a time. A "promise" is the predicted run with one more speed-up.
         """
         in_use = _parameters_of(base.settings)
         promises = []
@@ -89,7 +89,7 @@ class SpeedUps:
         best = fastest(promises)
         if best is None or not _gains(best, base, tolerance.LEAST_GAIN):
             return base
-        # Weaker forms are listed first, so the first that is as good as the best is the simplest.
+        # Simpler speed-ups, such as fewer threads, are listed first. So the first good one is the simplest.
         good_enough_seconds = tolerance.LEAST_GAIN * best.projected_seconds
         as_good = [promise for promise in promises if promise.projected_seconds <= good_enough_seconds]
         return self._stacked_on(as_good[0])

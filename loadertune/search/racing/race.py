@@ -209,7 +209,11 @@ class Race:
 
     @property
     def _model(self) -> CostModel:
-        """The cost model, with the step time that this race measured if it ran on the script's own steps."""
+        """The model that predicts run times, with the best known time for a training step.
+
+        If the competing settings were timed in the script's own training loop (`real_turns`), then
+        `self.workload` has the step time from that loop. Otherwise the search's model is used as it is.
+        """
         forecast = self.runner.forecast
         assert forecast
         if not self.real_turns:

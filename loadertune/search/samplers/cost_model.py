@@ -116,5 +116,8 @@ class CostModelSampler(SettingsSampler):
         return calibrating.small_batches_cost(self._runner, settings)
 
     def _is_timed_in_any_case(self, settings: Settings) -> bool:
-        """Returns True if these settings need a trial anyway: they are the user's, or nothing has loaded."""
+        """Returns True if these settings must be timed, however slow they are predicted to be.
+
+        That holds for the user's own settings, and for any settings while no measurement has succeeded.
+        """
         return settings == self._runner.log.workload.baseline or self._runner.forecast is None

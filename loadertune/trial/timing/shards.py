@@ -37,8 +37,9 @@ def first_to_get_nothing(
 ) -> int | None:
     """Returns the lowest number for which an iterable dataset gives no sample to `worker_at(number)`.
 
-    That is a made-up worker, which this process pretends to be. The search is a bisection, and returns None
-    if the dataset gives nothing already for 0, or still gives samples for `last`.
+    That is a made-up worker, which this process pretends to be. A caller makes `number` the worker's id, to
+    count the dataset's shards, or else varies the number of workers with it. The search is a bisection, and
+    returns None if the dataset gives nothing already for 0, or still gives samples for `last`.
     """
     began = time.perf_counter()
     if not _gets_nothing(dataset, worker_at(last), longest_wait):

@@ -26,19 +26,22 @@ class TakesOnlyWorkers(Repeats):
         super().__init__(ROWS, False, 32, num_workers=num_workers)
 
 
+WORKER_KEYWORDS = ["num_workers", "multiprocessing_context", "persistent_workers"]
+
+
 @linux_only
 @pytest.mark.parametrize(
     ("make", "keywords"),
     [
-        (lambda: Repeats(ROWS, False, 32, num_workers=1, prefetch_factor=4), None),
-        (lambda: Repeats(ROWS, True, 32, False, None, None, 0), None),
+        (lambda: Repeats(ROWS, False, 32, num_workers=1, prefetch_factor=4), WORKER_KEYWORDS),
+        (lambda: Repeats(ROWS, True, 32, False, None, None, 0), WORKER_KEYWORDS),
         (lambda: TakesOnlyWorkers(0), ["num_workers"]),
     ],
 )
 def test_a_class_that_keeps_its_iterator_is_rebuilt_through_its_constructor(make, keywords, monkeypatch):
     built = built_from(make, monkeypatch)
     settings = Settings(2, "fork", persistent_workers=True)
-    assert list(keywords_for(settings, built.workload)) == (keywords or list(settings.keywords))
+    assert list(keywords_for(settings, built.workload)) == keywords
     assert built.workload.batches == 2
     assert built.findings[0].rules_out(Settings(2, "fork"))
     for asked in (settings, Settings()):

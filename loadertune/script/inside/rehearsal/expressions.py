@@ -316,7 +316,8 @@ class Expressions:
     def _dictionary(self, node: ast.Dict, scope: Scope) -> Any:
         """Evaluate a dict display, such as `{"train": loader}`.
 
-        It is UNKNOWN if it is empty, or if any key is not a known number, string, boolean or None.
+        It is UNKNOWN if any key is not a known number, string, boolean or None. An empty dict is UNKNOWN too,
+        since code that the dry run does not follow will probably fill it.
         """
         keys: list[Any] = []
         for key_node in node.keys:

@@ -214,7 +214,11 @@ class Statements:
         return self._iterate(node, iterations, scope)
 
     def _assigning(self, items: Iterator[Any], target: ast.expr, scope: Scope) -> Iterator[None]:
-        """Assign each item to a loop's variable in turn, and yield once after each for the body to run."""
+        """Assign each item to a loop's variable in turn, and yield once after each for the body to run.
+
+        This is the `for` statement of the interpreter that dry-runs a script's loops to count its epochs.
+        `as_plain` turns an item such as a NumPy integer into a built-in value.
+        """
         for item in items:
             self._expressions.assign(target, as_plain(item), scope)
             yield
