@@ -52,7 +52,7 @@ def short_screen(result: Result, saved: str | None, arguments: Sequence[str] = (
     if next_steps.commands(result, saved) and any(is_optional(note) for note in notes):
         # Suggestions to tune again would compete with the commands that use this answer.
         notes = [note for note in notes if not is_optional(note)]
-        more = "More, and what might be faster still: `loadertune show --details`."
+        more = "More, and what might be faster still: --details."
     return [
         _lead(result, story, [story.other_loaders]),
         *_problems_on_screen(result, story, details=False),
