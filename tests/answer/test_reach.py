@@ -50,6 +50,36 @@ OTHERS = {
     "a list of steps": "loader = DataLoader(Rows(root=[Noise()] + [Flip()] * args.other))",
     "a switch": "loader = DataLoader(Rows(mix=args.other))",
     "a flag's collate function": "loader = DataLoader(Rows(), collate_fn=pad if args.other else None)",
+    "a class that is built in two ways": "if args.other: data = Rows(Flip())\nelif args.root: data = Rows()\n"
+    "else: data = Stream()\nloader = DataLoader(data)",
+    "an alias of the class": "Other = Rows\ndata = Other(Flip()) if args.other else Rows()\n"
+    "loader = DataLoader(data)",
+    "an imported alias": "from data import Rows as Other\ndata = Other(Flip()) if args.other else Rows()\n"
+    "loader = DataLoader(data)",
+    "a namesake of the class": "import data\nclass Rows(list): pass\n"
+    "rows = Rows([1]) if args.other else data.Rows()\nloader = DataLoader(rows)",
+    "a class that makes another": "class Other:\n    def __new__(cls): return Rows(Flip())\n"
+    "data = Other() if args.other else Rows()\nloader = DataLoader(data)",
+    "a subclass": "class Other(Rows): pass\ndata = Other() if args.other else Rows()\n"
+    "loader = DataLoader(data)",
+    "a choice beside a choice of class": "data = Rows(mix=args.other) if args.root else Stream()\n"
+    "loader = DataLoader(data)",
+    "a collate function beside a choice of class": "data = Rows() if args.root else Stream()\n"
+    "loader = DataLoader(data, collate_fn=pad if args.other else None)",
+    "an unpacked collate function": "more = {}\nif args.other: more.update(collate_fn=pad)\n"
+    "loader = DataLoader(Rows(), **more)",
+    "a change beside a choice of class": "data = Rows() if args.root else Stream()\n"
+    "if args.other: data.transform = Flip()\nloader = DataLoader(data)",
+    "a change between two callers": f"{PLAIN_HELPER}data = Rows()\nloader = make(data)\n"
+    "data.transform = Flip()\nif args.other: loader = make(data)",
+    "a change through the other split": "from torch.utils.data import random_split\n"
+    "data = Rows() if args.root else Stream()\ntrain, val = random_split(data, [8, 8])\n"
+    "if args.other: val.dataset.transform = Flip()\nloader = DataLoader(train)",
+    "a choice of class inside a wrapper": "class Both(Rows):\n"
+    "    def __init__(self, inner): self.inner = inner\n"
+    "data = Stream() if args.other else Rows()\nif args.root: data = Both(data)\nloader = DataLoader(data)",
+    "a subset of only one class": "data = Stream() if args.other else Subset(Rows(), [0])\n"
+    "loader = DataLoader(data)",
     "by position": f"def make(data): return DataLoader(data, 4, False, None, None, 0)\n{LATER}make(Stream())",
 }
 ONLY_ONE = {
@@ -63,6 +93,12 @@ ONLY_ONE = {
     "a split": "data = Rows()\ndata = Subset(data, [i for i in range(8)])\nloader = DataLoader(data)",
     "a builder that is called twice": "def build(t): return Rows(t)\nloader = DataLoader(build(Noise()))\n"
     "other = build(Flip())",
+    "a subset that a flag takes": "data = Rows()\nif args.other: data = Subset(data, [0])\n"
+    "loader = DataLoader(data)",
+    "two splits through one helper": f"from torch.utils.data import random_split\n{PLAIN_HELPER}"
+    "train, val = random_split(Rows(), [8, 8])\nloader = make(train)\nif args.other: make(val)",
+    "a dict that is written out": "more = dict(batch_size=4)\nloader = DataLoader(Rows(), **more)\n"
+    "other = DataLoader(Rows(), collate_fn=pad)",
     "a member": "class Job:\n    def __init__(self): self.data = Rows(root=args.root)\n"
     "    def make(self): return DataLoader(self.data)\nloader = Job().make()",
 }

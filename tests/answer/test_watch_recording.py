@@ -1,5 +1,6 @@
 """What `watch` records inside a training process, on a clock that is made up."""
 
+import runpy
 import threading
 
 import pytest
@@ -60,6 +61,17 @@ def test_a_loader_that_is_rebuilt_each_epoch_is_one_and_its_first_epoch_is_kept_
     assert record.epochs == 3
     assert record.first_epoch_seconds == pytest.approx(10.0)
     assert record.seconds == pytest.approx(12.0)
+
+
+def test_a_loader_from_the_wrapper_of_apply_is_named_by_the_users_line(clock, folder, tmp_path):
+    (tmp_path / "loader_settings.py").write_text("def tuned(make): return lambda data: make(data)\n")
+    (tmp_path / "train.py").write_text("\nloader = tuned(DataLoader)(data)\n")
+    names = runpy.run_path(str(tmp_path / "loader_settings.py"))
+    names.update(DataLoader=DataLoader, data=SlowSamples(clock, seconds=0.3))
+    loader = runpy.run_path(str(tmp_path / "train.py"), names)["loader"]
+    train(loader, clock, step_seconds=1)
+    (watched,) = only_record(folder).loaders
+    assert watched.identity.place == "train.py:2"
 
 
 def test_a_look_at_one_batch_is_no_epoch(clock, folder):

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from loadertune.analysis.program import root_name_of
 from loadertune.answer.apply.call import Call
+from loadertune.answer.apply.source_file import USUAL_WIDTH
 from loadertune.answer.calls import CallAnswer
 from loadertune.answer.keywords import literal
 from loadertune.answer.reach import guard
@@ -61,7 +62,8 @@ class ClassTest:
         """Gives the call these keywords, whose values are source text, if its dataset passes the test."""
         file = self.call.file
         if self.earlier is not None:
-            file.replace(self.earlier, self._as_a_dict(self.earlier_keywords | keywords))
+            lines = self._lines_of_a_dict(self.earlier_keywords | keywords, self.earlier.col_offset)
+            file.replace(self.earlier, file.line_break_at(self.earlier).join(lines))
             return
 
         name = file.unused_name(self.answer.names.loader_kwargs)
@@ -69,18 +71,28 @@ class ClassTest:
         own_values = {str(keyword.arg): file.text_of(keyword.value) for keyword in written}
         comment = textwrap.wrap(guard.reason_for(self.answer), WIDTH - self.statement.col_offset - len("# "))
         lines = [f"# {line}" for line in comment]
-        lines.append(f"{name} = {self._as_a_dict(own_values)}")
+        lines += self._lines_of_an_assignment(name, own_values, indent="")
         lines.append(f"if {self.condition}:")
-        lines.append(f"{file.one_indent}{name} = {self._as_a_dict(keywords)}")
+        lines += self._lines_of_an_assignment(name, keywords, indent=file.one_indent)
         file.add_lines_above(self.statement, lines)
         self.call.spread_in_place_of(written, name)
 
     def _written(self, keywords: dict[str, str]) -> list[ast.keyword]:
         return [keyword for keyword in self.call.node.keywords if keyword.arg in keywords]
 
-    def _as_a_dict(self, keywords: dict[str, str]) -> str:
+    def _lines_of_an_assignment(self, name: str, keywords: dict[str, str], indent: str) -> list[str]:
+        """Returns the lines of `name = {...}`. `indent` is added to the call's own indentation."""
+        start = f"{name} = "
+        first, *others = self._lines_of_a_dict(keywords, self.statement.col_offset + len(indent + start))
+        return [indent + line for line in (start + first, *others)]
+
+    def _lines_of_a_dict(self, keywords: dict[str, str], column: int) -> list[str]:
+        """Returns a dict that begins at this column: on one line if it fits, or else an entry to a line."""
         entries = [f"{literal(name, self.call.file.quote)}: {text}" for name, text in keywords.items()]
-        return "{" + ", ".join(entries) + "}"
+        one_line = "{" + ", ".join(entries) + "}"
+        if column + len(one_line) <= USUAL_WIDTH:
+            return [one_line]
+        return ["{", *(f"{self.call.file.one_indent}{entry}," for entry in entries), "}"]
 
 
 def class_test_for(answer: CallAnswer, call: Call, alternatives: list[Alternative]) -> ClassTest | None:

@@ -11,7 +11,7 @@ Node = ast.expr | ast.keyword | ast.stmt
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # Unlike splitlines, this splits lines as Python does.
 _NOT_CODE = re.compile(r"#[^\r\n]*|\\")  # A comment or a continuation, between two tokens.
 _TORCH = re.compile(r"\btorch\b")
-_USUAL_WIDTH = 88
+USUAL_WIDTH = 88
 
 
 def _parts_of(holder: ast.Call | ast.Dict) -> list[Node]:
@@ -123,8 +123,12 @@ class SourceFile:
 
     def add_lines_above(self, statement: ast.stmt, lines: Sequence[str]) -> None:
         """Inserts lines above a statement that begins its line, indented as it is."""
-        line_break = self._newline(statement.lineno) + self._indent_of(statement.lineno)
+        line_break = self.line_break_at(statement)
         self._insert(self._start(statement), "".join(line + line_break for line in lines))
+
+    def line_break_at(self, node: Node) -> str:
+        """Returns the text that begins a new line with the indentation of this node's first line."""
+        return self._newline(node.lineno) + self._indent_of(node.lineno)
 
     @property
     def one_indent(self) -> str:
@@ -178,7 +182,7 @@ class SourceFile:
         longest_line = max(len(line) for line in self._lines)
         extended_line = ", ".join([self._lines[closing_line - 1], *items])
         space = " "
-        if len(extended_line) > max(_USUAL_WIDTH, longest_line):
+        if len(extended_line) > max(USUAL_WIDTH, longest_line):
             space = newline + indent
         added = f",{space}".join(items)
         self._insert(end_of_code, comma_before + space + added + comma_after)
@@ -284,7 +288,7 @@ class SourceFile:
         """Returns the text that replaces an expression, followed by the comments that were inside it."""
         # In parentheses, an expression of several lines can be read alone.
         old = io.StringIO(f"({self.text_of(node)})", newline=None)
-        line_break = self._newline(node.lineno) + self._indent_of(node.lineno)
+        line_break = self.line_break_at(node)
         comments = ""
         for token in tokenize.generate_tokens(old.readline):
             if token.type == tokenize.COMMENT:

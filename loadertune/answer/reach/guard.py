@@ -28,6 +28,7 @@ _DOTTED_NAME = re.compile(r"[\w.]{1,60}", re.ASCII)
 _AROUND_A_CONSTRUCTOR = '''\
 def {tuned}(make_loader):
     """Adds {loader_kwargs} to the arguments that a call has."""
+{comment}
 
     def build(dataset, *args, **kwargs):
 {steps}
@@ -74,7 +75,7 @@ else:
         f"{{__name__}}.{tuned}: a loader of "
         f"{{type(dataset).__name__}} keeps its own settings, since "
         "it is not like the checked ones. If you have changed it, "
-        "tune again with `loadertune run`."
+        "tune again with `loadertune run`, or remove this wrapper."
     )"""
 
 
@@ -138,9 +139,11 @@ def is_needed_to_paste(answer: Answer) -> bool:
     """Returns True if pasting `**loader_kwargs` into the user's DataLoader call is not safe.
 
     The snippet then defines a function to wrap the call in, as `tuned(DataLoader)(...)`. That skips loaders
-    which were not checked, and keeps the user's own worker_init_fn.
+    which were not checked, and keeps the user's own worker_init_fn. An earlier answer's wrapper would
+    override keywords that are pasted into the call.
     """
-    return may_build_others(answer) or may_lose_their_init(answer)
+    was_wrapped = any(site.was_wrapped for site in sites_of(answer))
+    return may_build_others(answer) or may_lose_their_init(answer) or was_wrapped
 
 
 def helpers_of(answer: Answer, chains: bool) -> list[Code]:
@@ -178,9 +181,15 @@ def definition_of(answer: Answer, chains: bool) -> str:
     """
     names = answer.names
     steps = _steps_of(answer, chains)
+    comment = textwrap.fill(
+        reason_for(answer), WIDTH - len(INDENT), initial_indent="# ", subsequent_indent="# "
+    )
     if not checks_each_loader(answer):
         return _AROUND_A_CONSTRUCTOR.format(
-            tuned=names.tuned, loader_kwargs=names.loader_kwargs, steps=textwrap.indent(steps, 2 * INDENT)
+            tuned=names.tuned,
+            loader_kwargs=names.loader_kwargs,
+            comment=textwrap.indent(comment, INDENT),
+            steps=textwrap.indent(steps, 2 * INDENT),
         )
 
     if _compares_makeups(answer):
@@ -192,9 +201,6 @@ def definition_of(answer: Answer, chains: bool) -> str:
     else:
         test = _TEST_OF_THE_OUTERMOST_CLASS
         items = [literal(name) for name in _outermost_classes_of(answer)]
-    comment = textwrap.fill(
-        reason_for(answer), WIDTH - len(INDENT), initial_indent="# ", subsequent_indent="# "
-    )
     preamble = f"{comment}\n{_assignment_of_checked(items)}\n"
     body = test.format(tuned=names.tuned, steps=textwrap.indent(steps, INDENT))
     template = _AROUND_ANY_FUNCTION

@@ -583,7 +583,8 @@ def changes_the_object(statement: ast.Assign | ast.Expr, name: str) -> bool:
         return False
     for node in ast.walk(statement):
         for target in written_by(node):
-            if root_name_of(target.node) == name:
+            is_bound_anew = isinstance(target.node, ast.Name) and isinstance(target.node.ctx, ast.Store)
+            if root_name_of(target.node) == name and not is_bound_anew:
                 return True
     return False
 
