@@ -35,6 +35,8 @@ BY_CLASS = {
     f"train, val = random_split(data, [8, 8])\nloader = DataLoader(train, num_workers=args.workers)",
     "an exception": "try:\n    assert not args.other\n    data = Rows()\n"
     f"except AssertionError:\n    data = Stream()\n{COUNTED}",
+    "a transform in each branch": "if args.other:\n    step = Flip()\n    data = Stream()\n"
+    f"else:\n    step = Noise()\n    data = Rows(step)\n{COUNTED}",
     "a helper": "def make(data):\n    return DataLoader(data)\nloader = make(Rows())\n"
     "if args.other: loader = make(Stream())",
     "a variable of the same name": f"{CHOICE}loader_kwargs = 4\nloader = DataLoader(data, loader_kwargs)",
@@ -99,6 +101,22 @@ def test_another_tuning_updates_the_test_of_the_class(body, second):
     assert loader_with().num_workers == second.num_workers
     assert not loader_with().persistent_workers
     assert loader_with("--other").num_workers == 0
+
+
+@pytest.mark.parametrize("choice", [CHOICE, "data = Rows()\n"], ids=["by class", "plain"])
+@pytest.mark.parametrize("count", ["num_workers=2 - args.workers", "**dict(num_workers=2 - args.workers)"])
+def test_a_keyword_that_needs_workers_never_meets_a_count_of_zero(choice, count):
+    write_project(f"{choice}loader = DataLoader(data, {count})")
+    apply(result_for(TWO.but(persistent_workers=True)))
+    assert loader_with("--workers", "2").persistent_workers
+
+
+def test_the_imports_that_apply_adds_are_no_choice():
+    Path("train.py").write_text(
+        "import os\nfrom torch.utils.data import DataLoader\nloader = DataLoader([os.getpid()])\n"
+    )
+    apply(result_for(WITH_CODE))
+    assert not result_for(TWO).workload.site.builds_others
 
 
 def test_a_tuning_of_the_other_class_keeps_the_first_answer():

@@ -80,6 +80,17 @@ OTHERS = {
     "data = Stream() if args.other else Rows()\nif args.root: data = Both(data)\nloader = DataLoader(data)",
     "a subset of only one class": "data = Stream() if args.other else Subset(Rows(), [0])\n"
     "loader = DataLoader(data)",
+    "a choice within the branch of a class": "if args.root:\n    step = Noise()\n"
+    "    if args.other: step = Flip()\n    data = Rows(step)\nelse: data = Stream()\n"
+    "loader = DataLoader(data)",
+    "a choice before the branch of a class": "step = Noise()\nif args.other: step = Flip()\n"
+    "if args.root:\n    step = step\n    data = Rows(step)\nelse: data = Stream()\nloader = DataLoader(data)",
+    "a global within the branch of a class": "def flip():\n    global step\n"
+    "    if args.other: step = Flip()\n"
+    "if args.root:\n    step = Noise()\n    flip()\n    data = Rows(step)\nelse: data = Stream()\n"
+    "loader = DataLoader(data)",
+    "two imports of one name": "if args.other: from augment import Flip as Step\n"
+    "else: from augment import Noise as Step\nloader = DataLoader(Rows(Step()))",
     "by position": f"def make(data): return DataLoader(data, 4, False, None, None, 0)\n{LATER}make(Stream())",
 }
 ONLY_ONE = {

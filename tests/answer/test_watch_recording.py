@@ -10,6 +10,7 @@ from made_up_clock import Clock, SlowSamples
 from torch.utils.data import DataLoader
 
 from loadertune.answer.watch import records, summary
+from loadertune.answer.watch.identity import Origins
 from loadertune.answer.watch.recorder import Recorder
 from loadertune.answer.watch.records import WatchPlan
 
@@ -63,15 +64,13 @@ def test_a_loader_that_is_rebuilt_each_epoch_is_one_and_its_first_epoch_is_kept_
     assert record.seconds == pytest.approx(12.0)
 
 
-def test_a_loader_from_the_wrapper_of_apply_is_named_by_the_users_line(clock, folder, tmp_path):
-    (tmp_path / "loader_settings.py").write_text("def tuned(make): return lambda data: make(data)\n")
-    (tmp_path / "train.py").write_text("\nloader = tuned(DataLoader)(data)\n")
-    names = runpy.run_path(str(tmp_path / "loader_settings.py"))
-    names.update(DataLoader=DataLoader, data=SlowSamples(clock, seconds=0.3))
-    loader = runpy.run_path(str(tmp_path / "train.py"), names)["loader"]
-    train(loader, clock, step_seconds=1)
-    (watched,) = only_record(folder).loaders
-    assert watched.identity.place == "train.py:2"
+def test_a_loader_from_the_wrapper_of_apply_is_named_by_the_users_line(tmp_path):
+    (tmp_path / "loader_settings.py").write_text("def build(): return origins.of(DataLoader([1]))\n")
+    (tmp_path / "train.py").write_text("\norigin = build()\n")
+    names = {"DataLoader": DataLoader, "origins": Origins(str(tmp_path))}
+    names = runpy.run_path(str(tmp_path / "loader_settings.py"), names)
+    origin = runpy.run_path(str(tmp_path / "train.py"), names)["origin"]
+    assert origin.identity.place == "train.py:2"
 
 
 def test_a_look_at_one_batch_is_no_epoch(clock, folder):

@@ -175,6 +175,9 @@ def _changes_for(answer: CallAnswer, call: Call, class_test: ClassTest | None) -
         written_earlier = class_test.earlier_keywords
 
     changes = answer.changes_from(*answer.present_settings, *answer.settings_with_flags)
+    if _needs_workers(changes) and _count_may_vary(call, hides_keywords) and "num_workers" in answer.keywords:
+        # Torch would refuse these keywords in a run whose count is 0, so the count is fixed with them.
+        changes = {"num_workers": answer.keywords["num_workers"], **changes}
     if "num_workers" in changes:
         for name in WITHOUT_WORKERS:
             if name in answer.keywords and _may_follow_the_count(name, answer, call, hides_keywords):
@@ -183,6 +186,19 @@ def _changes_for(answer: CallAnswer, call: Call, class_test: ClassTest | None) -
         if name not in written_earlier:
             changes.pop(name, None)
     return changes
+
+
+def _needs_workers(keywords: dict[str, Value]) -> bool:
+    """Returns True if torch accepts these keywords only for a loader with workers."""
+    return any(keywords.get(name, value) != value for name, value in WITHOUT_WORKERS.items())
+
+
+def _count_may_vary(call: Call, hides_keywords: bool) -> bool:
+    """Returns True if the call's worker count may be another in another run."""
+    count = call.value_of("num_workers")
+    if count is None:
+        return hides_keywords
+    return not isinstance(count, ast.Constant)
 
 
 def _idle_keywords(answer: CallAnswer, call: Call, hides_keywords: bool) -> list[str]:

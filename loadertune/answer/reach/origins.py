@@ -51,6 +51,7 @@ class Origins:
         self._program = program
         self._folder = folder
         self._files = files
+        self._running: ast.stmt | None = None  # This statement is known to run, and so is its branch.
         # For each place where the source picks between objects, this has a name that the pick depends on.
         self._choices: list[str] = []
         # These are the names of the parameters and attributes that are given a setting.
@@ -86,6 +87,35 @@ class Origins:
         self.spellings.add(" ".join(definitions.loose_words_of(node)))
         return self._trace(node)
 
+    def add_one_branch(self, constructor: ast.Call) -> None:
+        """Follows back a call as `add` does, given that the branch with this call is the one that runs.
+
+        If that branch has just assigned a variable, such as `transform`, other branches' values do not count.
+        """
+        around = self._program.around(constructor)
+        self._running = next(outer for outer in around if isinstance(outer, ast.stmt))
+        self.add(constructor)
+
+    def _assignment_just_before(self, node: ast.Name) -> ast.AST | None:
+        """Returns the target that surely gave this variable its value, in the branch of `add_one_branch`."""
+        if self._running is None:
+            return None
+        statement = next(outer for outer in self._program.around(node) if isinstance(outer, ast.stmt))
+        if not isinstance(statement, ast.Assign | ast.Return):
+            return None
+        block = _block_with(self._running, self._parent_of(self._running))
+        if statement not in block or _is_declared_elsewhere(node.id, self._program.scopes_around(node)[0]):
+            return None
+        binders = self.binders_of(node)
+        if any(isinstance(inner, ast.NamedExpr | ast.comprehension) for inner in ast.walk(statement)):
+            return None  # The statement itself may bind the name.
+        for earlier in reversed(block[: block.index(statement)]):
+            for inner in ast.walk(earlier):
+                if inner in binders:
+                    is_plain = isinstance(earlier, ast.Assign) and earlier.targets == [inner]
+                    return inner if is_plain else None
+        return None
+
     def _trace(self, node: ast.AST) -> bool:
         """Follows a node back through the source, once. Returns True if it may come from a flag or config."""
         if node not in self._is_a_setting:
@@ -118,6 +148,10 @@ class Origins:
         It returns True if the value may come from a flag or a config file.
         """
         self.names.add(node.id)
+        target = self._assignment_just_before(node)
+        if target:
+            self._trace_changes(node.id, self._program.scopes_around(node)[0])
+            return self._trace_binder(node.id, target)
         for outer in self._program.around(node):
             for generator in getattr(outer, "generators", ()):
                 if node.id in _names_in(generator.target):
@@ -162,7 +196,8 @@ class Origins:
         is_a_setting = False
         for binder in binders:
             is_a_setting |= self._trace_binder(name, binder)
-        if len(binders) > 1 and any(self._is_conditional(binder) for binder in binders):
+        has_several_values = len(binders) > 1 and not _import_the_same(name, binders)
+        if has_several_values and any(self._is_conditional(binder) for binder in binders):
             if all(self._binds_a_literal(binder) for binder in binders):
                 return True  # A choice between numbers or strings is like a flag.
             self._choices.append(name)
@@ -545,6 +580,31 @@ def _chooses_between_objects(node: ast.AST, has_a_setting: bool) -> bool:
         # A setting may filter a list of transforms.
         return has_a_setting and any(_is_a_list_of_objects(generator.iter) for generator in node.generators)
     return False
+
+
+def _block_with(statement: ast.stmt, parent: ast.AST) -> list[ast.stmt]:
+    """Returns the statements of the parent's block that has this one, such as the `else` of an `if`."""
+    for _, block in ast.iter_fields(parent):
+        if isinstance(block, list) and statement in block:
+            return block
+    return []
+
+
+def _is_declared_elsewhere(name: str, scope: Scope) -> bool:
+    """Returns True if `global` or `nonlocal` lets another function assign this variable."""
+    return any(isinstance(node, ast.Global | ast.Nonlocal) and name in node.names for node in ast.walk(scope))
+
+
+def _import_the_same(name: str, binders: list[ast.AST]) -> bool:
+    """Returns True if all that binds a name is one import that is repeated, such as `import os`."""
+    origins = set()
+    for binder in binders:
+        if not isinstance(binder, Import):
+            return False
+        if any(alias.name == "*" for alias in binder.names):
+            return False
+        origins.add(definitions.import_of(name, binder))
+    return len(origins) == 1
 
 
 def _deciding_name_in(choice: ast.AST) -> str:

@@ -220,7 +220,7 @@ class Survey:
         if len(constructors) != 1:
             return ()
         origins = self._new_origins()
-        origins.add(constructors.pop())
+        origins.add_one_branch(constructors.pop())
         for expression in self._expressions_that_make_samples():
             if expression is not self._argument("dataset"):
                 origins.add(expression)

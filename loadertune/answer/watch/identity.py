@@ -9,7 +9,6 @@ import weakref
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
-from loadertune.answer import call_names
 from loadertune.answer.watch.records import Identity
 from loadertune.script.inside import source
 from loadertune.trial import sampling
@@ -49,7 +48,7 @@ class Origins:
             if frame.f_code in constructors:
                 is_being_built = True
                 calling_packages.clear()
-            elif call_names.is_our_file(frame.f_code.co_filename):
+            elif source.is_code_from_apply(frame):
                 continue  # This is the wrapper that `apply` has put around the user's call.
             elif source.is_users_code(frame):
                 place = self._place_of(frame)

@@ -148,9 +148,7 @@ def outside_our_wrapper(users_frames: list[FrameType]) -> list[FrameType]:
     In `loader_settings.tuned(DataLoader)(...)`, the innermost frames are those of loader_settings.py. The
     frames of any other call are returned as they are. Both lists are innermost first.
     """
-    outer = list(
-        itertools.dropwhile(lambda frame: call_names.is_our_file(frame.f_code.co_filename), users_frames)
-    )
+    outer = list(itertools.dropwhile(source.is_code_from_apply, users_frames))
     if not outer or len(outer) == len(users_frames):
         return users_frames
     call = call_at(outer[0])
@@ -234,8 +232,8 @@ def _settings_calls(
 ) -> list[tuple[FrameType, ast.Call]]:
     """Return the calls in these files that pass loader settings to the framework, each with its file's frame.
 
-    Some frameworks build their loaders themselves, from a call such as
-    `TrainingArguments(dataloader_num_workers=4)`. That call is then the one to edit.
+    Some frameworks build their loaders themselves, from an object of settings that the user makes. The call
+    that makes this object is then the one to edit.
     """
     if not framework.keyword_prefix:
         return []

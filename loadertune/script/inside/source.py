@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from loadertune.analysis.source import is_in_body, is_library, loops_of, main_guards_of, mentions_epochs
+from loadertune.answer import call_names
 
 
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
@@ -35,6 +36,11 @@ def is_users_code(frame: FrameType) -> bool:
     dotted_name = str(getattr(sys.modules["__main__"], "__package__", None) or "")
     main_package = dotted_name.partition(".")[0]
     return main_package != "" and package_of(frame) == main_package
+
+
+def is_code_from_apply(frame: FrameType) -> bool:
+    """Return True if a frame runs a module that `apply` wrote, such as loader_settings.py."""
+    return call_names.is_our_file(frame.f_code.co_filename)
 
 
 def own_file_of(module: object) -> str | None:
