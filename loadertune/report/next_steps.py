@@ -197,8 +197,6 @@ def _how_to_paste(answer: CallAnswer) -> str:
 
 def _how_to_wrap_the_call(answer: CallAnswer) -> str:
     """Return the instructions for a call that must go through the snippet's `tuned` function, and say why."""
-    risk = "get another worker_init_fn"
-    if guard.may_build_others(answer):
-        risk = "build loaders that were not checked"
+    reason = guard.reason_for(answer)
     wrapped = f"{answer.names.tuned}({answer.site.call})"
-    return f"It may {risk}, so to paste by hand, write {wrapped}(...) there, with the same arguments."
+    return f"{reason} So to paste by hand, write {wrapped}(...) there, with the same arguments."

@@ -212,7 +212,7 @@ def _with_the_answer(unchanged: TunedLoader, loader_result: Result, answer: Call
 
 
 def _wait_seconds(choice: Choice, workload: Workload) -> float | None:
-    """Returns how long training is projected to wait for each batch, or None if there is no projection."""
+    """Returns how long loading is projected to add to each training step, or None if that is unknown."""
     if choice.projected_seconds is None:
         return None
     waiting = max(0.0, choice.projected_seconds - workload.training_seconds)

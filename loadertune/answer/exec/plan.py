@@ -16,9 +16,9 @@ class TunedLoader:
     batch_size: int | None
     shuffled: bool
     ranks: int
-    # Training is projected to wait this long for each batch.
+    # Loading is projected to add this long to each step, by waiting or by taking cores from the step.
     wait_seconds: float | None
-    # It would wait this long with the script's own settings. This is None if those settings stay.
+    # It would add this long with the script's own settings. This is None if those settings stay.
     old_wait_seconds: float | None = None
     # A device is still busy with the last step for this long in each fetch.
     overlap_seconds: float = 0.0
