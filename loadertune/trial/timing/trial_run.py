@@ -300,7 +300,11 @@ class _StandInSteps(Consumer):
         return Window(self._request.length, self._indices.wave, self._request.expected_batches)
 
     def prepare(self) -> None:
-        """Resets the counters of waits, CPU time and slow worker exits, before an epoch's timing starts."""
+        """Resets what is counted for each epoch, before its timing starts.
+
+        That is the time spent waiting for other ranks, CPU time and slow worker exits. A new `window` counts
+        the epoch's batches, and decides when enough of them have been timed.
+        """
         persists = self._request.settings.persistent_workers
         self.window = self._new_window()
         self._peers.waited_seconds = 0.0
