@@ -16,7 +16,11 @@ _MAIN_GUARD_ADVICE = 'Paste at the top level, and train under `if __name__ == "_
 
 
 def plain_keywords(answer: Answer) -> dict[str, int | bool | str]:
-    """Returns the usual keywords, changed or not, under the names that the user's framework has for them."""
+    """Returns the tuned DataLoader keywords, changed or not, named as the user's framework names them.
+
+    `pin_memory` is left out if it could not be measured, and so is any keyword that the user's call does not
+    accept.
+    """
     keywords = {}
     for name, value in answer.settings.keywords.items():
         if name == "pin_memory" and not answer.decides_pinning:
@@ -27,7 +31,7 @@ def plain_keywords(answer: Answer) -> dict[str, int | bool | str]:
 
 
 def entries_of(answer: Answer) -> dict[str, str]:
-    """Returns the keys of `loader_kwargs`, each with its value as Python source."""
+    """Returns the entries of the `loader_kwargs` dict that the user pastes, with values as Python source."""
     entries = {key: literal(value) for key, value in plain_keywords(answer).items()}
     if answer.init_worker:
         entries["worker_init_fn"] = answer.init_worker
@@ -62,9 +66,10 @@ def assignment(answer: Answer, entries: dict[str, str] | None = None) -> str:
 
 
 def _needs_the_persistence_warning(answer: Answer) -> bool:
-    """Returns True if the answer makes workers persistent, and nothing shows that this is harmless.
+    """Returns True if the pasted code should warn that persistent workers miss changes to the dataset.
 
-    It is harmless if loadertune has watched the script, or if the user's workers persist already.
+    No warning is needed if a whole script was tuned (it then has a `site`), since loadertune looked for such
+    changes there. Nor is one needed if the user's workers persist already.
     """
     if not answer.settings.persistent_workers:
         return False
@@ -72,7 +77,11 @@ def _needs_the_persistence_warning(answer: Answer) -> bool:
 
 
 def replaced_arguments(alternatives: list[Answer]) -> list[str]:
-    """Returns the arguments that the user must delete from the call, whichever of these answers it gets."""
+    """Returns the arguments that the user must delete from their DataLoader call to pass `**loader_kwargs`.
+
+    There are several `alternatives` if the pasted code has settings for each platform. The list covers all of
+    them.
+    """
     names: list[str] = []
     for answer in alternatives:
         names += entries_of(answer)
@@ -94,7 +103,10 @@ def instructions(alternatives: list[Answer]) -> str:
 
 
 def instructions_for_kept_settings(answer: Answer, is_the_only_call: bool) -> str:
-    """Returns the comment for an answer that is the settings which the user has now."""
+    """Returns the comment above `loader_kwargs` when the best settings are those that the user has now.
+
+    `is_the_only_call` is False if the printed code also has settings for a script's other DataLoader calls.
+    """
     if answer.workload.own_settings is None:
         # The user gave only a dataset, so their call may have any arguments.
         text = f"Nothing needs changing if you use PyTorch's defaults. {_how_to_use([answer])}"
@@ -106,7 +118,11 @@ def instructions_for_kept_settings(answer: Answer, is_the_only_call: bool) -> st
 
 
 def instructions_for_a_guard(answer: Answer) -> str:
-    """Returns the comment for an answer that comes as a function around the call."""
+    """Returns the comment that tells the user to wrap their call, as in `tuned(DataLoader)(...)`.
+
+    That form is printed where `**loader_kwargs` is not safe, as when the same call may also load data that
+    was not checked.
+    """
     call = answer.framework.call
     site = answer.workload.site
     if site is not None and site.call.isidentifier():
@@ -143,7 +159,10 @@ def _how_to_use(alternatives: list[Answer]) -> str:
 
 
 def _advice_for_spawned_workers(alternatives: list[Answer]) -> str:
-    """Returns a sentence if workers will import the user's script again, and else an empty string."""
+    """Returns advice to use `if __name__ == "__main__":` if workers will import the script, or else "".
+
+    Workers do that under spawn and forkserver. A notebook gets no such advice.
+    """
     if alternatives[0].workload.interactive:
         return ""
     if any(answer.settings.multiprocessing_context in PICKLING for answer in alternatives):

@@ -27,7 +27,10 @@ _OUR_FUNCTION = re.compile(r"chained|(\w+_)?(tuned|wrap_dataset|init_worker)")
 
 
 def calls_among(nodes: Iterable[ast.AST]) -> list[ast.Call]:
-    """Returns the user's own calls among these nodes, in the order in which they end in the file."""
+    """Returns the user's own calls among these nodes, in the order in which they end in the file.
+
+    Calls that `loadertune apply` has inserted are left out, so that its edits do not shift the positions.
+    """
     calls = []
     for node in nodes:
         if isinstance(node, ast.Call) and not is_ours(node):
@@ -82,7 +85,10 @@ def named(calls: list[ast.Call], name: str) -> list[ast.Call]:
 
 
 def fingerprint_of(call: ast.Call) -> str:
-    """Returns a hash of the names and constants in the call, which is the same on any version of Python."""
+    """Returns a hash of the names and constants in the call, which is the same on any version of Python.
+
+    It is saved with a tuning, so that the call can be recognised later although its line number has changed.
+    """
     words = []
     for node in ast.walk(call):
         for field in ("id", "attr", "arg", "value"):
@@ -112,12 +118,15 @@ def _short_hash(words: list[str]) -> str:
 
 
 def is_as_tuned(call: ast.Call, site: CallSite) -> bool:
-    """Returns True if the call is written as it was in the tuning, apart from paths, seeds and the like."""
+    """Returns True if the call is written as it was in the tuning, apart from paths, seeds and the like.
+
+    `site` is the record of the call that the tuning saved.
+    """
     return fingerprint_of(call) == site.fingerprint or outline_of(call) == site.outline
 
 
 def call_of(site: CallSite, calls: list[ast.Call]) -> ast.Call | None:
-    """Returns the site's call among the calls that its file has now, or None if it is gone.
+    """Finds the call that a tuning recorded as `site` among its file's present calls, or returns None.
 
     It is normally at the same position among the calls of its name. If such calls have been added or
     removed, it is found by its text. If the call itself has been edited, only its position is left to go by.

@@ -22,7 +22,10 @@ class CallAnswer(Answer):
 
     @property
     def site(self) -> CallSite:
-        """The call in the script, with the arguments that this answer replaces. A TARGET has no site."""
+        """The tuning's record of the call in the script, which lists the arguments that this answer replaces.
+
+        `pin_memory` is not among them if it could not be measured. Only a script's answer has such a record.
+        """
         site = self.workload.site
         assert site is not None
         if self.decides_pinning:
@@ -53,7 +56,10 @@ class CallAnswer(Answer):
 
     @property
     def flags_are_enough(self) -> bool:
-        """True if the script's own flags leave nothing for `exec` or an edit to do."""
+        """True if the script's own flags, such as `--workers 4`, give the whole answer, so no edit is needed.
+
+        They cannot if the answer has remedies, which are extra code such as a worker_init_fn.
+        """
         if not self.is_a_change and self.settings_with_flags == self.present_settings:
             return True
         return not self.settings.remedies and not self.changes_from(*self.settings_with_flags)
@@ -65,7 +71,10 @@ def is_changed(loader: Result) -> bool:
 
 
 def answers_of(result: Result) -> list[CallAnswer]:
-    """Returns an answer for each call. The training loader's comes first."""
+    """Returns one answer for each DataLoader call in the user's code, with the training loader's first.
+
+    Loaders that are built by the same call, as in a helper function, share an answer.
+    """
     by_site: dict[CallSite | None, list[Result]] = {}
     for loader in result.loaders:
         by_site.setdefault(loader.workload.site, []).append(loader)
@@ -84,7 +93,10 @@ def answers_of(result: Result) -> list[CallAnswer]:
 
 
 def _prefix_for(loaders: list[Result], earlier: list[CallAnswer]) -> str:
-    """Returns the prefix, such as "val_", that sets one call's names apart from those of earlier calls."""
+    """Returns a prefix for the names that one DataLoader call's answer defines, as in `val_loader_kwargs`.
+
+    It keeps them apart from the names of the `earlier` calls. The first call gets no prefix.
+    """
     if not earlier:
         return ""
     changed = [loader for loader in loaders if is_changed(loader)]
@@ -122,9 +134,10 @@ def answers_for_the_script(result: Result) -> list[CallAnswer]:
 
 
 def module_of(answers: list[CallAnswer], helpers: list[Code], blocks: Sequence[str] = ()) -> str:
-    """Returns the source of the module that `exec` imports and that `apply` saves.
+    """Returns the source of the module that `loadertune exec` imports and that `loadertune apply` saves.
 
-    It has the remedies' code and the `helpers`, then each answer's functions, and then the further `blocks`.
+    It has the top-level code of the remedies (extra code that the settings need) and the `helpers`. Each
+    answer's worker_init_fn and dataset wrapper follow, and then the further source `blocks`.
     """
     codes = []
     functions = []

@@ -27,9 +27,9 @@ _LINES_THAT_MAY_DECLARE_AN_ENCODING = 2
 
 
 def heading_of(result: Result, left_out: Sequence[str] = ()) -> str:
-    """Returns the comment for one result, and a blank line.
+    """Returns the comment above the printed code, which says how it was tuned, and then a blank line.
 
-    `left_out` names the remedies that were timed, but are not in the code that follows the comment.
+    `left_out` names the remedies (pieces of extra code) that were timed, but are not in the printed code.
     """
     return _as_a_comment(_sentences_about(result, result.recommendation.settings, left_out))
 
@@ -45,7 +45,10 @@ def heading_of_several(chosen: Sequence[tuple[Settings, Result]]) -> str:
 
 
 def without_heading(source: str) -> list[str]:
-    """Returns the lines of a module, from the first that is neither a comment nor blank."""
+    """Returns the lines of a module, from the first that is neither a comment nor blank.
+
+    Two generated modules can then be compared, or measured, without the comment on where each came from.
+    """
     lines = source.splitlines()
     while lines and (not lines[0] or lines[0].startswith("#")):
         del lines[0]
@@ -53,7 +56,11 @@ def without_heading(source: str) -> list[str]:
 
 
 def _sentences_about(result: Result, printed: Settings, left_out: Sequence[str]) -> list[str]:
-    """Returns the four statements of a heading. `printed` is the settings that the code below it has."""
+    """Returns the lines of the comment above the printed code: versions, machine, command and speed.
+
+    `printed` is the settings in that code, and `left_out` names any extra code that was timed but is not in
+    it.
+    """
     machine = result.machine
     versions = (
         f"Tuned by loadertune {result.version}, with torch {machine.torch} and Python {machine.python}."
@@ -92,7 +99,11 @@ def _platform_name(platform: str) -> str:
 
 
 def _command_of(result: Result) -> str:
-    """Returns the command that made this result. The result has none of its private arguments."""
+    """Returns the command line or the Python call that made this result, without private text.
+
+    It goes into a comment in the user's repository. A script's own arguments are not saved, so they show as
+    dots.
+    """
     workload = result.workload
     options = [_as_typed(word) for word in result.options]
     if workload.site is not None:
@@ -126,7 +137,7 @@ def _as_typed(word: str) -> str:
 
 
 def _speed_of(result: Result) -> str:
-    """Compares the answer with the earlier settings, and says whether that figure was measured."""
+    """Returns a phrase on how much faster the answer is than the earlier settings, and how that is known."""
     changed = []
     for loader in result.loaders:
         if loader.recommendation.settings != loader.baseline.settings:
@@ -144,7 +155,11 @@ def _speed_of(result: Result) -> str:
 
 
 def _basis_of(gain: Gain, changed: list[Result]) -> str:
-    """Says how a gain was found. It counts as measured only if both sides of each change were timed."""
+    """Returns the words that say how a speed-up is known: predicted, projected or measured.
+
+    It is "predicted" unless both the old and the new settings of each changed loader were timed. For a script
+    (which has a `site`), it is "measured" only if it was timed in the script's own training loop.
+    """
     for loader in changed:
         for choice in (loader.baseline, loader.recommendation):
             estimate = loader.estimate_of(choice.settings)
@@ -158,7 +173,11 @@ def _basis_of(gain: Gain, changed: list[Result]) -> str:
 
 
 def _as_a_comment(sentences: list[str]) -> str:
-    """Returns the sentences as lines of a comment in ASCII. An empty sentence separates paragraphs."""
+    """Returns the sentences as lines of a comment in ASCII. An empty sentence separates paragraphs.
+
+    The text may come from a stranger's result file, so it is escaped and can neither end the comment nor
+    declare the file's encoding.
+    """
     lines = []
     for sentence in sentences:
         escaped = re.sub("[^ -~]", lambda found: ascii(found[0])[1:-1], sentence)

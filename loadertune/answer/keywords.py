@@ -81,7 +81,7 @@ class Answer:
 
     @cached_property
     def codes(self) -> list[Code]:
-        """The code that the answer needs besides keywords."""
+        """The pieces of extra code, such as lines of a worker_init_fn, that these settings need."""
         return set_up.codes_of(self.settings, self.workload)
 
     @property
@@ -114,15 +114,20 @@ class Answer:
 
     @property
     def _clears_timeout(self) -> bool:
-        """True if the user's timeout has to go, since torch refuses one without workers."""
+        """True if the user's timeout has to go, since torch refuses one without workers.
+
+        A framework that takes its settings as fields of an object, as the Hugging Face Trainer does, is given
+        no `timeout`.
+        """
         if self.settings.num_workers > 0 or self.framework.has_settings_object:
             return False
         return any(workload.own_timeout for workload in self.workloads)
 
     def _values_if_unchanged(self, name: str, start: Settings) -> set[Value]:
-        """Returns the values that a keyword may have after only `num_workers` is changed to the answer's.
+        """Returns the values that a keyword may have if the user's call gets only the new `num_workers`.
 
-        `start` is the loader's settings before that change.
+        `start` is the loader's settings before that change. The keyword need not be written into the call if
+        the only possible value is the recommended one.
         """
         value = _values_of(start).get(name)
         if self.settings.num_workers == 0:

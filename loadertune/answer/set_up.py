@@ -29,10 +29,11 @@ _LEADING_COMMENT = re.compile(r"\A(#.*\n)+")
 
 
 def codes_of(settings: Settings, workload: Workload) -> list[Code]:
-    """Returns the code of the remedies in these settings.
+    """Returns the pieces of extra code (remedies) that these settings need besides DataLoader keywords.
 
-    If that code needs a worker_init_fn, it takes the place of the user's or of a framework's. So a call to
-    that function is added.
+    If a dataset wrapper does not suit every dataset, a test is added that leaves unchecked datasets
+    unwrapped. If the code needs a worker_init_fn, that takes the place of the user's or of a framework's, so
+    a call to the replaced function is added.
     """
     used = remedies.used_by(settings)
     codes = []
@@ -54,10 +55,11 @@ def codes_of(settings: Settings, workload: Workload) -> list[Code]:
 
 
 def _only_in_a_worker_process(displaced_call: str = "") -> Code:
-    """Returns lines that make our worker_init_fn return early if the worker is only a thread.
+    """Returns lines that make the generated worker_init_fn return early if the worker is only a thread.
 
-    Such a worker shares the training process, which the remedies must not patch. `displaced_call` calls the
-    worker_init_fn that ours has replaced, and runs before that early return.
+    Such a worker shares the training process, which the rest of that function must not patch.
+    `displaced_call` is source that calls the worker_init_fn which ours has replaced, and runs before that
+    early return.
     """
     early_return = textwrap.indent(f"{displaced_call}return\n", INDENT)
     return replace(_WORKER_CHECK, in_worker=f"if not in_a_worker_process():\n{early_return}")
@@ -92,7 +94,10 @@ def _calling_the_users_function(codes: list[Code], worker_init: str) -> list[Cod
 
 
 def _names_in_the_worker(codes: list[Code]) -> set[str]:
-    """Returns every variable that the answer's worker_init_fn reads or sets."""
+    """Returns every variable that the answer's worker_init_fn reads or sets.
+
+    The user's own function is imported into it, and must get a name that is none of these.
+    """
     body = ast.parse("".join(code.in_worker for code in codes))
     names = {node.id for node in ast.walk(body) if isinstance(node, ast.Name)}
     return names | {"worker_id", "in_a_worker_process"}
@@ -125,7 +130,11 @@ def _import_block(codes: list[Code]) -> str:
 
 
 def function_blocks(codes: list[Code], names: Names) -> list[str]:
-    """Returns the source of one call's `init_worker` and of its `wrap_dataset`, as far as it needs them."""
+    """Returns the source of the `init_worker` and `wrap_dataset` functions that these pieces of code need.
+
+    The first is a worker_init_fn with the `in_worker` lines of all pieces. The second applies their dataset
+    wrappers in order, after any `guard` lines, which return an unchecked dataset as it is.
+    """
     blocks = []
     in_worker = "".join(code.in_worker for code in codes)
     if in_worker:

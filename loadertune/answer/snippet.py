@@ -22,21 +22,22 @@ _MOST_LINES_TO_PASTE = 40
 
 
 def snippet_for(settings: Settings, workload: Workload) -> str:
-    """Returns the snippet for one loader, which may be pasted beside the user's own code."""
+    """Returns the code to paste for one loader. Its names avoid that of the user's own worker_init_fn."""
     names = Names(taken=own_functions([workload]))
     return _snippet([Answer(settings, (workload,), names)], neighbours=[workload])
 
 
 def snippet_as_module(settings: Settings, workload: Workload, can_pin: bool = False) -> str:
-    """Returns a snippet for loadertune to run as a module of its own, so it always has the usual names.
+    """Returns the code for these settings, for loadertune itself to import as a module.
 
+    It always has the usual names, such as `loader_kwargs`, since there is no user's code to clash with.
     `can_pin` is True if the tuning had a device with which to measure `pin_memory`.
     """
     return _snippet([Answer(settings, (workload,), can_pin=can_pin)], neighbours=[])
 
 
 def snippet_for_trials(settings: Settings, workload: Workload) -> str:
-    """Returns the snippet from which a trial builds its DataLoader.
+    """Returns the code from which a trial, which is one timed test of some settings, builds its DataLoader.
 
     It has DataLoader's own keywords and not a framework's. It always sets `pin_memory`, so that the user's
     value cannot reach the trial. Its cache is in memory, because a cache in the user's folder would be warm
@@ -62,9 +63,9 @@ def choice_of(settings: Settings, workload: Workload, projected_seconds: float |
 
 
 def with_whole_snippet(result: Result) -> Result:
-    """Returns the finished result with the snippet that is printed.
+    """Returns the finished result, with the complete code for the user to paste in its recommendation.
 
-    That snippet begins with a comment on where it came from, and also covers a script's other calls.
+    That code begins with a comment on where it came from, and also covers a script's other DataLoader calls.
     """
     first, *others = answers_of(result)
     changed = [answer for answer in others if answer.is_a_change]
@@ -74,7 +75,11 @@ def with_whole_snippet(result: Result) -> Result:
 
 
 def _with_the_measured_keywords(result: Result) -> Result:
-    """Returns the result with `pin_memory` among each choice's keywords only if its machine could pin."""
+    """Returns the result with the DataLoader keywords of each of its choices worked out again.
+
+    They were first made without knowing whether the machine has a device that pins memory. If it has,
+    `pin_memory` was measured, and belongs among them even where it is False.
+    """
     can_pin = result.machine.accelerator is not None
 
     def updated(choice: Choice) -> Choice:
@@ -103,9 +108,11 @@ def is_long(snippet: str) -> bool:
 
 
 def _snippet(answers: Sequence[Answer], neighbours: Sequence[Workload]) -> str:
-    """Returns the code for these answers, of which each is for one call.
+    """Returns the code for the user to paste, with one part for each of these DataLoader calls.
 
-    `neighbours` are the loaders whose own worker_init_fn may be in the file that the snippet goes into.
+    A call normally gets a `loader_kwargs` dict. It also gets a function to wrap it in if passing that dict is
+    not safe, as when the call may load unchecked data too. `neighbours` are the loaders whose own
+    worker_init_fn may be in the file that the code goes into.
     """
     codes = []
     blocks = []
@@ -131,7 +138,12 @@ def _snippet(answers: Sequence[Answer], neighbours: Sequence[Workload]) -> str:
 
 
 def _with_a_guard(answer: CallAnswer) -> tuple[list[Code], list[str]]:
-    """Returns the shared code and the blocks of an answer that comes as a function around its call."""
+    """Returns the helper code and the source blocks for an answer that is used as `tuned(DataLoader)(...)`.
+
+    That wrapper, the guard, is printed where plain keywords are not safe. `may_lose_their_init` is True if
+    the answer has a worker_init_fn, and the source shows that the user's call may get one that the tuning did
+    not see. The wrapper then runs both functions.
+    """
     chains = guard.may_lose_their_init(answer)
     if chains:
         # The guard calls whichever worker_init_fn the call is given. Naming the one that the tuning saw
@@ -146,10 +158,11 @@ def _with_a_guard(answer: CallAnswer) -> tuple[list[Code], list[str]]:
 
 
 def heading_against_clashes(snippet: str, neighbours: Sequence[Workload]) -> str:
-    """Returns a comment that asks for a new file, if the snippet would otherwise replace a worker_init_fn.
+    """Returns a comment that asks for a new file if pasting would replace a worker_init_fn, or else "".
 
-    That happens if the user's function is in loader_settings.py, or if it has the name of a class, a
-    function or an import of a remedy. Those names are fixed, so the snippet cannot choose others.
+    That happens if the user's function is in loader_settings.py, or if the snippet defines or imports its
+    name. The names in a remedy (extra code in the answer) are fixed, so the snippet cannot choose others.
+    `neighbours` are the loaders whose worker_init_fn must be kept.
     """
     functions = own_functions(neighbours)
     if not functions:

@@ -19,11 +19,13 @@ from loadertune.version import VERSION
 
 class TuneByDefault(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Take `loadertune TARGET` as `loadertune tune TARGET`, if the first word is not a command."""
         if args and args[0] not in (*self.commands, "--help", "-h", "--version"):
             args = ["tune", *args]
         return super().parse_args(ctx, args)
 
     def get_help_option(self, ctx: Any) -> Any:
+        """Return the --help option, changed so that the help shows no `<bool>` beside it."""
         return as_a_switch(super().get_help_option(ctx))
 
 
@@ -73,6 +75,7 @@ def loadertune(version: Annotated[bool, _VERSION] = False) -> None:
 
 
 def main() -> None:
+    """Run the `loadertune` command. An expected error or a full disk gives a message, and no traceback."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs
     try:
         app(prog_name="loadertune", windows_expand_args=False)  # a script's arguments stay as typed

@@ -66,7 +66,10 @@ def _summary_of(change: "Change", write: bool) -> str:
 
 
 def _what_to_do_next(change: "Change") -> str:
-    """Return the sentences that follow a written edit."""
+    """Return advice on running and checking the script, once `apply --write` has edited it.
+
+    `change.arguments` are flags of the script's own, such as `-j 4`, that it must be given as well.
+    """
     how = "with that setting" if change.arguments else "as usual"
     return (
         f"Next, run your script {how}. To check the edited code's data, give `loadertune check` the script"
@@ -75,7 +78,7 @@ def _what_to_do_next(change: "Change") -> str:
 
 
 def _print_remarks_on(change: "Change") -> None:
-    """Tell the user what an edit leaves out or overrides, why it has a guard, and which flags to give."""
+    """Tell the user what `apply` leaves out or overrides, why it wraps a call, and which flags to give."""
     console = terminal.stderr_console()
     if change.left_out:
         terminal.say(console, f"Left out {listed(change.left_out)}, which might change the data here.")

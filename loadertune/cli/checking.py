@@ -31,7 +31,11 @@ class CheckCommand(PlainCommand):
     """Lets loadertune's options follow a TARGET, while all that follows a script's name is the script's."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Parse twice: first only to learn whether a script is named, and then by the rule that fits."""
+        """Parse the command line of `check`, where all that follows a script's name belongs to the script.
+
+        After a dataset's name, our own options are still allowed. So a first pass only finds out which of the
+        two is named.
+        """
         ctx.allow_interspersed_args = False
         parser = self.make_parser(ctx)
         first_reading, _, _ = parser.parse_args(list(args))
@@ -43,7 +47,7 @@ class CheckCommand(PlainCommand):
 
 
 def _is_a_script(name: str, is_module: bool) -> bool:
-    """Return True if the first argument of `check` names a script, and False if it should be a TARGET."""
+    """Return True if the first argument of `check` names a script, and not a dataset as module:name."""
     return is_module or name.endswith(".py") or os.path.isfile(name)
 
 
@@ -124,7 +128,7 @@ def check(
 
 
 def _the_target(words: list[str]) -> str:
-    """Return the TARGET among the arguments of `check`. Raise unless they are exactly one TARGET."""
+    """Return the module:name of the dataset or loader to check. Raise unless that is the only argument."""
     target, *more = words
     if ":" not in target:
         raise LoadertuneError(
@@ -141,7 +145,11 @@ def _the_target(words: list[str]) -> str:
 
 
 def _refuse(given_flags: list[str], what_takes_them: str) -> None:
-    """Raise if the user gave any of these flags, which only a script takes, or only a TARGET."""
+    """Raise if the user gave any flag that does not apply to what is being checked.
+
+    `what_takes_them` is "a script" or "a TARGET", which is a dataset or a loader that is named as
+    module:name.
+    """
     if given_flags:
         raise LoadertuneError(f"Only {what_takes_them} takes {listed(given_flags)}. Drop that.")
 
@@ -156,7 +164,11 @@ def _point_out_misplaced_options(script: Script) -> None:
 
 
 def _check(options: Options, launched_ranks: int | None, verbose: bool) -> CheckResult | None:
-    """Run the data checks on a script or a TARGET. Under torchrun, every rank but 0 gets None."""
+    """Run the data checks on a script, a dataset or a loader, and show their progress.
+
+    `launched_ranks` is the number of ranks that torchrun has started, if it has. Every rank but 0 then gets
+    None.
+    """
     # These are imported late to keep --help quick.
     from loadertune.checkup.script import check_script
     from loadertune.checkup.target import check_target

@@ -53,11 +53,16 @@ def deliver(result: Result, options: Options, output: Path | None, html: Path | 
 
 
 def _draw(result: Result, html: Path, result_file: str | None) -> None:
+    """Save the result as an HTML page, whose suggested commands name `result_file` unless that is None."""
     files.write_atomically(html, page.of_result(result, result_file))
 
 
 def _remember(result: Result, options: Options, has_its_own_file: bool) -> _Remembered:
-    """Save a result in the state folder. If that fails, a script's result goes into a temporary file."""
+    """Save a result in the user's state folder, so that later commands find it without a file name.
+
+    If that fails, a script's result goes into a temporary file, unless --output saves it anyway
+    (`has_its_own_file`).
+    """
     # A project's first tuning mentions --like macos, unless that would compete with `exec` and `apply`.
     may_mention_a_mac = not store.tunings_here() and not next_steps.commands(result, None)
     try:

@@ -83,7 +83,10 @@ def _parameter_for(name: str, panels: Mapping[str, str], other_help: Mapping[str
 
 
 def _take_given_options(arguments: dict[str, Any], option_parameters: list[Parameter]) -> dict[str, Any]:
-    """Remove these options from a command's arguments, and return the ones that the user typed."""
+    """Remove these options from a command's arguments, and return the ones that the user typed.
+
+    The keys are the names of fields of `Options`. typer gives None or False for an option that was not typed.
+    """
     given = {}
     for parameter in option_parameters:
         value = arguments.pop(parameter.name)

@@ -75,7 +75,11 @@ def handoff(
 def _batch_to_send(
     target: str | None, given: dict[str, Any], shape: str | None, dtype: str | None, tensors: int | None
 ) -> Shape | Options:
-    """Return the options of a TARGET, or the shape of a made-up batch. The user must give exactly one."""
+    """Return what `handoff` is to send: a dataset's first batch, or a made-up batch of some shape.
+
+    The first is described by `target` and the options `given`, and the second by the other parameters. It
+    raises unless the user gave exactly one of the two.
+    """
     if target and not shape and dtype is None and tensors is None:
         return parse_options(target, **given)
     if shape and not target and not given:

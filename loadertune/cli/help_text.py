@@ -9,7 +9,11 @@ NO_VALUE = " "
 
 
 def as_a_switch(help_option: Any) -> Any:
-    """Return typer's own --help option, changed so that no type is shown beside it."""
+    """Return typer's own --help option, shown as a flag that takes no value.
+
+    typer would otherwise write `<bool>` beside it in the help. `help_option` is None for a command without
+    one.
+    """
     if help_option is not None:
         help_option.metavar = NO_VALUE
     return help_option
@@ -19,6 +23,7 @@ class PlainCommand(TyperCommand):
     """A command whose --help shows its arguments as the manual writes them."""
 
     def get_help_option(self, ctx: Any) -> Any:
+        """Return the --help option, changed so that the help shows no `<bool>` beside it."""
         return as_a_switch(super().get_help_option(ctx))
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:

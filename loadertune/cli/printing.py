@@ -24,7 +24,7 @@ def print_result(result: Result, details: bool, result_file: str | None, argumen
 
 
 def print_answer(result: Result) -> None:
-    """Print a tuning's snippet on standard output.
+    """Print the code to paste (the snippet) on standard output.
 
     A pipe or a file always gets it. A terminal does not if there is nothing to change, or if the snippet is
     long and the report has just offered `exec` in its place.

@@ -92,9 +92,10 @@ def compare(
 
 
 def _results_to_compare(names: list[str], html: Path | None) -> list[tuple[Path, Result]]:
-    """Load the files that the user has named, or else a saved tuning and its twin.
+    """Load the files that the user has named, or else two saved tunings of one workload.
 
-    Each result comes with a path, whose stem is the title of its column.
+    Of those two, one ran with `--like`, which imitates another platform, and one without. Each result comes
+    with a path, whose stem is the title of its column.
     """
     if not names:
         titled_files = saved.for_compare(None)

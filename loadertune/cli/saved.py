@@ -26,7 +26,7 @@ _PLATFORM_TITLES: dict[str | None, str] = {
 
 
 def is_a_result_file(word: str) -> bool:
-    """Return True if a command's first argument names a result file, and not a script or a TARGET.
+    """Return True if a command's first argument names a result file, and not a script or a module:name.
 
     A result file may have any name, or be a pipe. A script without `.py` is known by its `#!` line, or by
     having been tuned.
@@ -86,7 +86,11 @@ def for_apply(name: str | None) -> Path:
 def _nothing_found(
     name: str | None, our_command: str, examples: Sequence[str], unnamed: str = "a dataset or a script"
 ) -> LoadertuneError:
-    """Return the error for a missing tuning. `examples` are the commands to suggest if nothing was named."""
+    """Return the error for a command, such as `show`, that has found no saved tuning.
+
+    `name` is the script or dataset that the user asked for. If it is None, the message says `unnamed` in its
+    place, and suggests the commands in `examples`.
+    """
     if name is None:
         return LoadertuneError(messages.nothing_found(unnamed, examples, our_command))
     is_a_target = ":" in name and not os.path.isfile(name)
@@ -100,7 +104,11 @@ def _nothing_found(
 
 
 def for_exec(python_arguments: Sequence[str]) -> Path:
-    """Return the result file for training with these arguments of Python's, and say which tuning it is."""
+    """Return the saved result that `loadertune exec` should train with, and tell the user which it is.
+
+    `python_arguments` are the words that would follow `python`. It raises if their script has no saved
+    tuning.
+    """
     script = script_among(python_arguments)
     if script is None:
         raise LoadertuneError("Name the script to train with, as in: loadertune exec train.py --lr 0.1")
@@ -136,7 +144,11 @@ def for_exec(python_arguments: Sequence[str]) -> Path:
 
 
 def for_compare(name: str | None) -> list[tuple[str, Path]]:
-    """Return a title and a result file for the latest tuning and for its twin, and say which they are."""
+    """Return a column title and a result file for each of two saved tunings, and say which they are.
+
+    They are the latest tuning and its twin: the same workload with `--like macos`, or without `--like` if the
+    latest has it. The one for this machine's own platform comes first. It raises if there is no twin.
+    """
     tuning = _latest(name, "compare")
     twin = choosing.twin_of(store.tunings_here(), tuning.command)
     if twin is None:

@@ -95,7 +95,7 @@ def run(
 
 
 def _tune_here(options: Options, verbose: bool) -> Result:
-    """Tune a TARGET when no launcher such as torchrun has started this process."""
+    """Tune a dataset or a loader when no launcher such as torchrun has started this process."""
     from loadertune.supervisor.start import tune_here
 
     with Progress(terminal.stderr_console(), verbose) as listener:
@@ -119,7 +119,7 @@ def _run_script(options: Options, verbose: bool) -> Result | None:
 
 
 def _tune_as_a_rank(options: Options, outputs: dict[str, Path | None], verbose: bool) -> Result | None:
-    """Tune a TARGET as one of torchrun's ranks. Rank 0 leads and gets the result; the others get None."""
+    """Tune a dataset as one of torchrun's ranks. Rank 0 leads and gets the result; the others get None."""
     from loadertune.supervisor.environment import Environment
     from loadertune.supervisor.job import Job
     from loadertune.supervisor.processes.launcher import LocalLauncher

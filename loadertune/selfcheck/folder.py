@@ -61,9 +61,7 @@ class Folder:
         return self.python("-m", "loadertune", *arguments, expected_status=expected_status)
 
     def tune(self, command: str, *arguments: str, saved_as: str = "result.json") -> Result:
-        """Runs `loadertune tune` or `loadertune run`, as `command` says, and returns the result that it
-        saved.
-        """
+        """Runs `loadertune tune` or `loadertune run`, as `command` says, and returns its saved result."""
         self.loadertune(command, "--output", saved_as, "--max-workers", _MOST_WORKERS, *arguments)
         return files.load(self.path / saved_as)
 

@@ -32,9 +32,10 @@ def _open_files(folder: Folder) -> Outcome:
 
 
 def judge_open_files(live: int, lost: int, platform: str) -> Outcome:
-    """Passes if the workers cost no more file descriptors than the search predicts for this platform.
+    """Passes if real workers cost no more file descriptors than loadertune predicts for this platform.
 
-    `live` descriptors were open during an epoch, and `lost` of them stayed open after it.
+    The workers added `live` descriptors during an epoch, and `lost` of them stayed open after it. With too
+    low a prediction, a tuning could recommend settings that run out of open files.
     """
     default_start_method = rules_for(None, None).default
     settings = Settings(_WORKERS, default_start_method)

@@ -35,10 +35,10 @@ class Example:
 
 
 def remedy_checks(folder: Folder, tunings: dict[str, Result]) -> list[Check]:
-    """Returns a check for each kind of remedy, which tests that the remedy leaves the data unchanged.
+    """Returns a check for each kind of remedy (extra code in an answer), that it leaves the data unchanged.
 
-    `tunings` maps each case's target to its result. It may be empty now, because earlier checks fill it
-    before these run.
+    `tunings` has the results of tuning the self-check's own datasets, under names such as "samples:Mixed". It
+    may be empty now, because earlier checks fill it before these run.
     """
     one_of_each_kind: dict[str, Remedy] = {}
     for remedy in remedies.REMEDIES.values():
@@ -52,10 +52,11 @@ def remedy_checks(folder: Folder, tunings: dict[str, Result]) -> list[Check]:
 
 
 def _check_remedy(remedy: Remedy, folder: Folder, tunings: dict[str, Result]) -> Outcome:
-    """Reads a suitable case through the remedy's printed code, and compares the data with a plain loader's.
+    """Checks that a remedy, which is extra code that an answer may have, leaves the data unchanged.
 
-    If the printed code would turn itself off on this platform, it is forced on. The outcome is then only
-    noted, and cannot fail the self-check.
+    It reads the first of the self-check's datasets that the remedy applies to, with that code and with a
+    plain DataLoader. If the code would turn itself off on this platform, it is forced on. The outcome is then
+    only noted, and cannot fail the self-check.
     """
     example = example_for(remedy, tunings, sys.platform)
     if example is not None:
@@ -80,7 +81,11 @@ def _check_remedy(remedy: Remedy, folder: Folder, tunings: dict[str, Result]) ->
 
 
 def example_for(remedy: Remedy, tunings: dict[str, Result], platform: str) -> Example | None:
-    """Returns the first dataset and start method that suit the remedy on that platform, or None."""
+    """Returns the first dataset and settings with which a remedy (extra code) can be tried, or None.
+
+    `tunings` has the results for the self-check's own datasets. Two workers are tried with each start method,
+    and then no workers. `platform` is a value of `sys.platform`.
+    """
     plain_settings = []
     for context in rules_for(None, None).searched:
         plain_settings.append(Settings(_WORKERS, context, persistent_workers=True))
@@ -99,7 +104,7 @@ def _snippet_of(example: Example) -> str:
 
 
 def _compare_with_plain_loader(snippet: str, example: Example, folder: Folder) -> Outcome:
-    """Reads the example's dataset through the snippet in a new process, and judges what it delivered.
+    """Reads the example's dataset in a new process with the generated code `snippet`, and judges its data.
 
     The check fails if the data differs from a plain loader's, or if the snippet fell back to plain loading.
     """

@@ -60,8 +60,9 @@ def run_checks(checks: list[Check], announce: Callable[[str], None]) -> dict[str
 def report_of(outcomes: dict[str, Outcome], five_integers: Result | None) -> str:
     """Returns the Markdown report, with the machine, the libraries' versions and a row for each outcome.
 
-    `five_integers` is the result of tuning that case, if there is one. It describes the machine, and adds a
-    table of timings.
+    `five_integers` is the result of the self-check's first tuning, whose dataset is just five integers, or
+    None if that failed. It supplies the machine's details, and a table of what workers cost here when loading
+    is free.
     """
     blocks: list[Block] = [
         Title(f"loadertune {VERSION} self-check"),

@@ -19,6 +19,7 @@ class ScriptChecks:
     """
 
     def __init__(self, folder: Folder) -> None:
+        """Creates the empty SQLite file that the script writes to, to test whether tuning protects files."""
         self._folder = folder
         self._result: Result | None = None
         # An empty file is a valid SQLite database, which the script fills as it starts.
@@ -47,9 +48,7 @@ class ScriptChecks:
         return passed_if(result.recommendation.settings.num_workers > 0, seen)
 
     def _check_existing_file(self) -> Outcome:
-        """Passes if the script's SQLite log is still empty, although the script wrote to it while it was
-        tuned.
-        """
+        """Passes if tuning kept the script's write from reaching a SQLite file that existed before."""
         if not self._can_deny_writes:
             return skipped("this system has no way to deny a script's writes")
         if self._result is None:
@@ -59,19 +58,14 @@ class ScriptChecks:
         return Outcome("passed", "a write from native code did not reach it")
 
     def _check_exec(self) -> Outcome:
-        """Trains with `loadertune exec`, and passes if the script gets the answer's workers and the right
-        data.
-        """
+        """Trains with `loadertune exec`, and passes if the script gets the tuned workers and right data."""
         if self._result is None:
             return skipped("the script was not tuned")
         training = self._folder.loadertune("exec", _RESULT, "-m", _MODULE)
         return _judge_training(training.stdout, self._result)
 
     def _check_apply(self) -> Outcome:
-        """Writes the answer into the script and runs it.
-
-        Passes if it gets those workers and the right data.
-        """
+        """Edits the script with `apply`, and passes if it then gets the tuned workers and the right data."""
         if self._result is None:
             return skipped("the script was not tuned")
         self._folder.loadertune("apply", _RESULT, "--write")

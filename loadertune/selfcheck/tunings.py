@@ -17,9 +17,10 @@ class TuningChecks:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
+        # This is the result of the first check, which tunes a dataset of five integers.
         self.five_integers: Result | None = None
-        # These tunings ran with --wrap or --cache, so they know which remedies suit their datasets. Each key
-        # is a target within the package of cases.
+        # These tunings ran with --wrap or --cache, so they know which extra code suits their datasets. Each
+        # key names a dataset in selfcheck/cases/, as "samples:Mixed" does.
         self.with_wrappers: dict[str, Result] = {}
 
     def checks(self) -> list[Check]:
@@ -42,19 +43,27 @@ class TuningChecks:
         ]
 
     def _tune(self, target: str, *options: str) -> Result:
-        """Tunes a target in the package of cases, such as "samples:Mixed", with these options."""
+        """Runs `loadertune tune` with these options on one of the self-check's own example datasets.
+
+        `target` has the form module:name, for a module in selfcheck/cases/. So "samples:Mixed" is the class
+        Mixed in cases/samples.py.
+        """
         return self._folder.tune("tune", f"cases.{target}", *options)
 
     def _check_five_integers(self) -> Outcome:
-        """Tunes a dataset of five integers, and passes if the answer is to use no workers."""
+        """Tunes a dataset of five integers, and passes if the answer is to use no workers.
+
+        No worker can repay its start on so little data. The result is kept, since later checks read the
+        machine's devices and memory figures from it.
+        """
         result = self._tune("samples:five_integers", "--epochs", "1")
         self.five_integers = result
         return passed_if(result.recommendation.settings.num_workers == 0, summary_of(result))
 
     def _check_finding(self, name: str, kind: FindingKind) -> Outcome:
-        """Tunes a faulty dataset.
+        """Tunes a deliberately faulty dataset, and passes if its fault is reported and the answer avoids it.
 
-        Passes if this kind of finding is made, and the answer avoids what it bans.
+        `name` is the dataset's class in cases/samples.py, and `kind` is the problem that must be found.
         """
         result = self._tune(f"samples:{name}", "--epochs", _MANY_EPOCHS)
         found = kind.first_in(result.findings)
@@ -62,17 +71,15 @@ class TuningChecks:
         return passed_if(is_avoided, summary_of(result))
 
     def _check_the_check_command(self) -> Outcome:
-        """Passes if `loadertune check` reports an unsplit stream's duplicates, and exits with a failure
-        status.
-        """
+        """Passes if `loadertune check` fails on a stream of which each worker yields every sample."""
         arguments = ["check", "cases.samples:Unsplit", "--workers", "2"]
         report = self._folder.loadertune(*arguments, expected_status=_PROBLEM_FOUND).stdout
         return passed_if(DUPLICATED_SAMPLES.code in report, f"exit status {_PROBLEM_FOUND}")
 
     def _check_mixed_types(self) -> Outcome:
-        """Tunes slow samples of mixed types.
+        """Tunes slow samples of mixed types, and passes if the answer has new settings and verified data.
 
-        Passes if the answer has new settings and its data check passed.
+        The result is kept in `with_wrappers`, for the later checks that try each kind of extra code on it.
         """
         result = self._tune("samples:Mixed", "--epochs", _MANY_EPOCHS, "--cache", "64MB")
         self.with_wrappers["samples:Mixed"] = result
@@ -81,7 +88,11 @@ class TuningChecks:
         return passed_if(is_faster and result.data_check == "passed", seen)
 
     def _check_worker_memory(self) -> Outcome:
-        """Passes if the five integers' loader was estimated to take more memory with workers than without."""
+        """Passes if a loader was estimated to take more memory with workers than without.
+
+        It uses the result of the first check (`five_integers`). That tuned a loader of five integers with
+        three workers, for which the answer is no workers.
+        """
         result = self.five_integers
         if result is None:
             return skipped("the five integers were not tuned")
@@ -95,21 +106,21 @@ class TuningChecks:
         return passed_if(extra_bytes > 0, seen)
 
     def _can_pin(self) -> bool:
-        """Returns True if the first tuning found a device for which memory can be pinned."""
+        """Returns True if this machine has a device for which memory can be pinned.
+
+        That is read from the result of the self-check's first tuning, whose dataset is five integers.
+        """
         return self.five_integers is not None and self.five_integers.machine.accelerator is not None
 
     def _has_cuda(self) -> bool:
-        """Returns True if the first tuning found a CUDA device."""
+        """Returns True if the self-check's first tuning, on five integers, found a CUDA device."""
         if self.five_integers is None:
             return False
         device = self.five_integers.machine.device or ""
         return device.startswith("cuda")
 
     def _check_pinning(self) -> Outcome:
-        """Tunes a loader that pins memory.
-
-        Passes if some trials ran with pinning, and none of those failed.
-        """
+        """Tunes a loader with `pin_memory`, and passes if some trials pinned and none of those failed."""
         if not self._can_pin():
             return skipped("no device here can pin")
         result = self._tune("samples:pinned", "--epochs", _MANY_EPOCHS)
@@ -126,15 +137,19 @@ class TuningChecks:
         return passed_if(settings.multiprocessing_context != "fork", summary_of(result))
 
     def _check_wrap(self) -> Outcome:
-        """Tunes a table in memory with `--wrap`, and passes if the answer's data check passed."""
+        """Tunes a table in memory with `--wrap`, and passes if the answer's data check passed.
+
+        `--wrap` lets the tuning try wrappers around the dataset. The result is kept for the later checks,
+        which try each kind of extra code on it.
+        """
         result = self._tune("samples:Rows", "--wrap")
         self.with_wrappers["samples:Rows"] = result
         return passed_if(result.data_check == "passed", summary_of(result))
 
     def _check_cache(self) -> Outcome:
-        """Writes JPEG files and tunes their dataset with `--cache`.
+        """Writes JPEG files, tunes their dataset with `--cache`, and passes if its data was verified.
 
-        Passes if the answer's data check passed.
+        The result is kept in `with_wrappers`, for the later checks that try each kind of extra code on it.
         """
         if importlib.util.find_spec("torchvision") is None:
             return skipped("torchvision is not installed")

@@ -29,7 +29,10 @@ class Call:
 
     @property
     def is_readable(self) -> bool:
-        """True if each argument can be found, or else overridden."""
+        """True if each argument can be found in the source, or else overridden by an edit.
+
+        That is not so if the call has `*args`, or has `**` arguments that are not next to each other.
+        """
         if any(isinstance(argument, ast.Starred) for argument in self.node.args):
             return False
         # Spreads can be merged into one dict only if they are next to each other.
@@ -41,7 +44,7 @@ class Call:
 
     @property
     def _spread_dict(self) -> ast.Dict | None:
-        """The dict that is written out as the call's only spread, if there is one."""
+        """The dict in `**{...}`, if that is the call's only `**` argument, or else None."""
         if len(self.spreads) == 1 and isinstance(self.spreads[0].value, ast.Dict):
             return self.spreads[0].value
         return None
@@ -87,7 +90,10 @@ class Call:
             self.file.append(self.node, [f"{name}={text}" for name, text in added.items()])
 
     def spread_in_place_of(self, keywords: list[ast.keyword], name: str) -> None:
-        """Gives the call `**name`, and removes these keywords. If the call has a spread, pass none."""
+        """Gives the call `**name` in place of these keywords.
+
+        If the call has a `**` argument already, `**name` is merged into it, and `keywords` must be empty.
+        """
         if self.spreads:
             self._add_inside_the_spreads([f"**{name}"])
         elif keywords:
@@ -98,9 +104,9 @@ class Call:
             self.file.append(self.node, [f"**{name}"])
 
     def _add_inside_the_spreads(self, entries: list[str]) -> None:
-        """Turns `**kwargs` into `**{**kwargs, "name": value}`.
+        """Turns `**kwargs` into `**{**kwargs, "name": value}`, with these entries at the end.
 
-        A keyword beside a spread could be in the spread too, which would be an error.
+        A keyword that was written beside `**kwargs` could be in that dict too, which would raise TypeError.
         """
         if self._spread_dict:
             self.file.append(self._spread_dict, entries)

@@ -62,7 +62,11 @@ class Change:
 
 
 def change_for(result: Result, folder: Path) -> Change:
-    """Returns the change that puts a script's answer into the project in this folder. It writes nothing."""
+    """Returns the new file contents that put a script's tuned settings into the project. It writes nothing.
+
+    Extra code that has not been tested on this platform is left out. It raises if there is something to edit,
+    but the code has changed since the tuning or the edit would reach a dataset that was not checked.
+    """
     project = Project(folder)
     answers = []
     left_out: set[str] = set()
@@ -87,7 +91,12 @@ def change_for(result: Result, folder: Path) -> Change:
 def _choose_edits(
     result: Result, answers: list[CallAnswer], project: Project
 ) -> tuple[list[Edit], tuple[str, ...]]:
-    """Returns the edits, and the arguments that the script must be given as well."""
+    """Returns an edit for each DataLoader call that needs one, and the flags to give the script as well.
+
+    `result.shortcut` holds the script's own flags that set the worker count, such as `-j 4`, if it has any.
+    The count is left to them where possible, unless the present settings are unsafe, since flags can be
+    forgotten.
+    """
     if result.shortcut is None:
         logger.debug("The result has no flags of the script's own, so the answer is written out.")
     elif not is_safe_as_it_is(result):
@@ -108,7 +117,7 @@ def _choose_edits(
 
 
 def _edits_beside_the_flags(answers: list[CallAnswer], project: Project) -> list[Edit] | None:
-    """Returns the edits that complete what the script's own flags do.
+    """Returns the edits that add what the script's own flags, such as `--workers 4`, cannot set.
 
     It returns None if the training loader's worker count cannot be left to its flag.
     """
@@ -147,7 +156,11 @@ def _log_edit(edit: Edit) -> None:
 
 
 def _files_after(edits: list[Edit], project: Project, heading: str) -> dict[Path, bytes]:
-    """Makes the edits in memory, and returns the content of each file that is new or has changed."""
+    """Makes the edits in memory, and returns the content of each file that is new or has changed.
+
+    An edit that is more than keywords needs a generated module, which is added beside the edited file.
+    `heading` is the comment at the top of that module.
+    """
     importing = {}
     for edit in edits:
         if edit.needs_the_module:

@@ -25,7 +25,7 @@ from loadertune.answer.set_up import WIDTH
 
 @dataclass(frozen=True)
 class ClassTest:
-    """The test for one call, and the place for it."""
+    """An `if` on the dataset's class, above a DataLoader call, that gives only checked data the keywords."""
 
     answer: CallAnswer
     call: Call
@@ -52,14 +52,22 @@ class ClassTest:
         return keywords
 
     def can_carry(self, keywords: dict[str, str]) -> bool:
-        """Returns True if those of these keywords that the call has now can be moved into a dict."""
+        """Returns True if those of these keywords that the call has now can be moved into a dict.
+
+        That dict is for datasets that fail the class test, which must keep the user's own values.
+        """
         written = self._written(keywords)
         if written and self.call.has_a_spread:
             return False
         return all(self.call.file.can_remove(keyword, self.call.node) for keyword in written)
 
     def write(self, keywords: dict[str, str]) -> None:
-        """Gives the call these keywords, whose values are source text, if its dataset passes the test."""
+        """Edits the call to get these keywords only if its dataset has the class that was checked.
+
+        Their values are source text. An `if` above the call chooses between a dict of them and a dict of the
+        user's own values. If an earlier `apply` has written that `if`, only its dict of tuned keywords is
+        updated.
+        """
         file = self.call.file
         if self.earlier is not None:
             lines = self._lines_of_a_dict(self.earlier_keywords | keywords, self.earlier.col_offset)
@@ -78,6 +86,7 @@ class ClassTest:
         self.call.spread_in_place_of(written, name)
 
     def _written(self, keywords: dict[str, str]) -> list[ast.keyword]:
+        """Returns the call's own keyword arguments that have one of these names."""
         return [keyword for keyword in self.call.node.keywords if keyword.arg in keywords]
 
     def _lines_of_an_assignment(self, name: str, keywords: dict[str, str], indent: str) -> list[str]:
@@ -96,9 +105,15 @@ class ClassTest:
 
 
 def class_test_for(answer: CallAnswer, call: Call, alternatives: list[Alternative]) -> ClassTest | None:
-    """Returns the test that keeps the answer from the call's other datasets, or None if none fits there.
+    """Returns an `if` on the dataset's class that gives tuned keywords only to checked data, or None.
 
-    `alternatives` are the ways in which the source builds the call's dataset.
+    It is for a DataLoader call that may also get datasets of other classes, which were not checked.
+    `alternatives` are the ways in which the source builds that dataset.
+
+    The result is None if the answer has extra code, if the class does not tell the datasets apart, or if the
+    call cannot be edited so simply. In particular, the call must take its dataset first and the tuned
+    settings by name (`takes_keywords`), and have no `tuned(...)` from an earlier `apply` around it
+    (`was_wrapped`).
     """
     if answer.codes or not guard.goes_by_class(answer) or not guard.may_build_others(answer):
         return None
@@ -147,7 +162,10 @@ def _can_name_the_class(checked: Alternative, call: Call) -> bool:
 
 
 def _earlier_dict(call: Call, statement: ast.stmt, condition: str) -> ast.Dict | None:
-    """Returns the dict in `if CONDITION: name = {...}` just above the call, if `**name` ends its spreads."""
+    """Returns the dict of tuned keywords that an earlier `apply` wrote above this call, or None.
+
+    It looks for `if CONDITION: name = {...}` just above the call, whose last `**` argument must be `**name`.
+    """
     test = call.file.statement_above(statement)
     if not isinstance(test, ast.If) or test.orelse or len(test.body) != 1:
         return None

@@ -37,17 +37,21 @@ class Edit:
 
     @property
     def needs_the_module(self) -> bool:
-        """True if the edit is more than keywords, so the file must import the answer's code."""
+        """True if the edit needs extra code or wraps the call, so the file must import a generated module."""
         return bool(self.answer.codes) or not self.is_direct
 
     @property
     def names_the_module(self) -> bool:
-        """True if the edited call uses the module. Otherwise it is imported only to run its top level."""
+        """True if the edited call uses the generated module. If not, only its top level has to run."""
         return bool(self.answer.init_worker or self.answer.wrap_dataset) or not self.is_direct
 
     @property
     def remarks(self) -> list[str]:
-        """The sentences that say why this edit is more than keywords, and what it overrides."""
+        """The sentences that tell the user why this edit is more than keywords, and what it overrides.
+
+        An edit that is not `is_direct` wraps the call as `tuned(DataLoader)(...)`. One with a `class_test`
+        puts the keywords under an `if` on the dataset's class.
+        """
         remarks = []
         if self.class_test or not self.is_direct:
             remarks.append(guard.reason_for(self.answer))
@@ -65,7 +69,11 @@ class Edit:
 
     @property
     def helpers(self) -> list[Code]:
-        """The code that the module needs for this edit, besides the answer's own."""
+        """The helper functions that the generated module needs for this edit.
+
+        They are those that `tuned(DataLoader)(...)` calls, if the call is wrapped (not `is_direct`).
+        Otherwise there is at most `chained`, which runs the user's worker_init_fn after the answer's.
+        """
         if not self.is_direct:
             return guard.helpers_of(self.answer, chains=bool(self.answer.init_worker))
         if self.answer.init_worker and _own_init_of(self.answer, self.call):
@@ -74,7 +82,11 @@ class Edit:
 
     @property
     def blocks(self) -> list[str]:
-        """The definitions that the module needs for this call alone, besides the answer's functions."""
+        """The source of `loader_kwargs` and `tuned`, if the call is to become `tuned(DataLoader)(...)`.
+
+        They go into the generated module. An edit that writes into the call's arguments (`is_direct`) has
+        none.
+        """
         if self.is_direct:
             return []
         entries = guard.keywords_of(self.answer)
@@ -84,7 +96,12 @@ class Edit:
         return [keywords, guard.definition_of(self.answer, chains=bool(self.answer.init_worker))]
 
     def make(self, module: str) -> None:
-        """Changes the call. `module` is the name under which the answer's code is imported."""
+        """Edits the user's call in memory. `module` is the name under which the generated code is imported.
+
+        If its arguments cannot carry the answer (not `is_direct`), the call becomes `tuned(DataLoader)(...)`.
+        With a `class_test`, the keywords go under an `if` on the dataset's class. Otherwise they go into the
+        call itself.
+        """
         answer = self.answer
         call = self.call
         if not self.is_direct:
@@ -146,7 +163,12 @@ def edit_beside_the_flags(answer: CallAnswer, call: Call) -> Edit | None:
 
 
 def whole_edit(answer: CallAnswer, call: Call, project: Project) -> Edit:
-    """Returns an edit that gives the whole answer, whether or not the script is given its flags."""
+    """Returns an edit that gives a DataLoader call all its tuned settings, without relying on any flag.
+
+    The keywords go under an `if` on the dataset's class if that keeps them from unchecked datasets. Otherwise
+    they go into the call, or, where they cannot, the call is wrapped as `tuned(DataLoader)(...)`. It raises
+    if that would be needed for a framework's settings object, such as TrainingArguments.
+    """
     class_test = None
     if guard.goes_by_class(answer):
         class_test = class_test_for(answer, call, project.alternatives_of(answer))
@@ -167,7 +189,12 @@ def whole_edit(answer: CallAnswer, call: Call, project: Project) -> Edit:
 
 
 def _changes_for(answer: CallAnswer, call: Call, class_test: ClassTest | None) -> dict[str, Value]:
-    """Returns the keywords that the call must be given, whether or not the script is given its flags."""
+    """Returns the keywords to write into a DataLoader call, so that it has the tuned settings.
+
+    They must hold whether or not the script is given its own flags, such as `--workers 4`. `class_test` is
+    the `if` on the dataset's class under which they would go, if any. A `**` argument may hide keywords,
+    unless an earlier `apply` wrote it for that `if`.
+    """
     hides_keywords = call.has_a_spread
     written_earlier = {}
     if class_test and class_test.has_the_only_spread:
@@ -194,7 +221,10 @@ def _needs_workers(keywords: dict[str, Value]) -> bool:
 
 
 def _count_may_vary(call: Call, hides_keywords: bool) -> bool:
-    """Returns True if the call's worker count may be another in another run."""
+    """Returns True if the call's `num_workers` is not a constant, and so may differ in another run.
+
+    `hides_keywords` is True if the call has a `**` argument, which may hold the count.
+    """
     count = call.value_of("num_workers")
     if count is None:
         return hides_keywords
@@ -202,9 +232,11 @@ def _count_may_vary(call: Call, hides_keywords: bool) -> bool:
 
 
 def _idle_keywords(answer: CallAnswer, call: Call, hides_keywords: bool) -> list[str]:
-    """Returns the keywords for workers that need not be written, since the call gets them by default.
+    """Returns the keywords for workers that need not be written, since their tuned value is the default.
 
-    `hides_keywords` is True if the call may get keywords that it does not show, from a `**` argument.
+    `hides_keywords` is True if the call may get keywords that it does not show, from a `**` argument. The
+    list is then empty. So it is if the call is not of torch's own DataLoader, or an earlier `apply` has
+    wrapped it.
     """
     if hides_keywords or not call.is_readable or answer.site.was_wrapped:
         return []
@@ -215,7 +247,12 @@ def _idle_keywords(answer: CallAnswer, call: Call, hides_keywords: bool) -> list
 
 
 def _may_follow_the_count(name: str, answer: CallAnswer, call: Call, hides_keywords: bool) -> bool:
-    """Returns True if this keyword's value may have been chosen for the old worker count."""
+    """Returns True if this keyword must be set along with `num_workers`, as it may suit only the old count.
+
+    `hides_keywords` is True if the call has a `**` argument, which may hold a keyword that torch refuses
+    without workers. A site has a `prefix` if the call builds a framework's settings object, and not the
+    loader.
+    """
     if call.value_of(name):
         return True
     if hides_keywords and answer.settings.num_workers == 0:
@@ -230,7 +267,12 @@ def _may_follow_the_count(name: str, answer: CallAnswer, call: Call, hides_keywo
 
 
 def _reaches_the_loader(answer: CallAnswer, call: Call, keywords: dict[str, Value]) -> bool:
-    """Returns True if these keywords and the answer's code can be written as arguments of the call."""
+    """Returns True if these keywords and the answer's code can be written as arguments of the call.
+
+    Otherwise the call must be wrapped, as `tuned(DataLoader)(...)`. That is so if it may also build loaders
+    that were not checked, or does not pass one of these arguments on to its DataLoader (`takes` lists those
+    that it does).
+    """
     if guard.may_build_others(answer):
         return False
     if answer.site.was_wrapped:
@@ -253,6 +295,11 @@ def _may_hide_a_worker_init_fn(answer: CallAnswer, call: Call) -> bool:
     """Returns True if the loader may have a worker_init_fn that is not written in the call.
 
     Such a function comes from `**kwargs`, a partial or a subclass. Passing ours would replace it.
+
+    `may_lose_their_init` is True if the source shows that another run may have a function that the tuning did
+    not see. The call must then have the argument, and be a plain one (`takes_keywords`): its settings are
+    given by name, and the callee adds no function of its own. Otherwise the tuning shows whether there is a
+    function.
     """
     given = call.value_of("worker_init_fn")
     if guard.may_lose_their_init(answer):

@@ -47,7 +47,11 @@ class Importer:
         return name
 
     def _is_free(self, name: str, source: str, importing: dict[Path, SourceFile]) -> bool:
-        """Returns True if a module of this name would replace or hide nothing of the user's."""
+        """Returns True if a generated module of this name would replace or hide none of the user's code.
+
+        A file of that name is no obstacle if it has the same `source` already, from an earlier `apply`.
+        `importing` has the edited files, beside each of which the module is to be saved.
+        """
         if any(name in file.variables for file in importing.values()):
             return False
         is_saved_already = False
@@ -76,9 +80,11 @@ class Importer:
     def statement_for(
         self, statement: str, path: Path, file: SourceFile, call: ast.Call, in_package: bool
     ) -> str:
-        """Returns the code with which a file makes an `import module` statement work, before this call.
+        """Returns the form of an `import module` statement that will work in this file, before this call.
 
-        `in_package` is True if the tuning saw the file as a part of a package.
+        The module is saved beside the file. The import is relative or plain if the file's own imports show
+        that this works, and otherwise it tries both. `in_package` is True if the tuning saw the file as a
+        part of a package.
         """
         imports = file.imports_before(call)
         if any(isinstance(node, ast.ImportFrom) and node.level for node in imports):

@@ -54,7 +54,11 @@ class Project:
         return path.resolve()
 
     def call_of(self, answer: CallAnswer) -> Call:
-        """Returns the answer's call, ready to edit. Raises if the file no longer has it."""
+        """Returns the answer's call, ready to edit. Raises if the file no longer has it.
+
+        It also raises if the loader is built through an earlier answer's patch of DataLoader
+        (`building_with`), which would override the edit.
+        """
         site = answer.site
         path = self.path_of(answer)
         if not (site.fingerprint and site.sources):
@@ -88,7 +92,7 @@ class Project:
         return Survey(answer.site, self.folder).alternatives()
 
     def has_a_spare_wrapper(self, answer: CallAnswer, call: Call) -> bool:
-        """Returns True if an earlier answer's wrapper is around the call, and gives it only keywords.
+        """Returns True if an earlier `apply` wrapped the call in `tuned(...)`, and that gives only keywords.
 
         The new answer can then take its place. A wrapper that adds code must stay, since the data was checked
         with that code.
@@ -97,7 +101,10 @@ class Project:
         return bool(earlier_code) and not re.search(r"def \w*(init_worker|wrap_dataset)\(", earlier_code)
 
     def _earlier_code_around(self, call: ast.Call, answer: CallAnswer) -> str:
-        """Returns the source of the module whose `tuned` was around the call in the tuning, or else ""."""
+        """Returns the source of the module that an earlier `apply` generated for this call, or else "".
+
+        It counts only if the call was already wrapped as `module.tuned(DataLoader)(...)` when it was tuned.
+        """
         if not answer.site.was_wrapped or not call_names.is_as_tuned(call, answer.site):
             return ""
         wrappers = call_names.wrappers_of(call)
@@ -107,9 +114,11 @@ class Project:
         return Program([]).text_of(str(self.path_of(answer).with_name(f"{module}.py")))
 
     def with_todays_source(self, answer: CallAnswer) -> CallAnswer:
-        """Returns the answer with what the source shows now, such as a new caller of a helper function.
+        """Returns the answer with its facts about the DataLoader call updated from the present source.
 
-        The hash of the dataset's set-up stays as it was saved, so that a change to it can still be found.
+        For example, a helper function may have gained a caller, and so build a loader that was not checked.
+        The hash of the code that builds the dataset (`set_up`) stays as it was saved, so that a change to it
+        can still be found.
         """
         workloads = []
         for workload in answer.workloads:
@@ -120,7 +129,12 @@ class Project:
         return replace(answer, workloads=tuple(workloads))
 
     def require_the_checked_code(self, answer: CallAnswer, call: Call) -> None:
-        """Raises unless the call, and the code that makes its samples, are as they were in the tuning."""
+        """Raises unless the call, and the code that makes its samples, are as they were in the tuning.
+
+        The tuned settings were shown to be safe only for that code. `site.checked` lists its classes and
+        functions, and `site.set_up` is a hash of the code that builds the dataset. If a result lacks those,
+        whole files are compared.
+        """
         for site in guard.sites_of(answer):
             changed_files = call_names.changed_files([site], self.folder)
             if site.checked is None or not site.set_up:
@@ -138,7 +152,10 @@ class Project:
                 raise changed_since_the_tuning(f"The code that builds or changes the dataset of {site.place}")
 
     def require_no_unchecked_dataset(self, answer: CallAnswer) -> None:
-        """Raises if an edit to a Trainer's fields would give workers to a dataset that was not checked."""
+        """Raises if an edit to a Trainer's fields would give workers to a dataset that was not checked.
+
+        The Hugging Face Trainer uses one set of fields for all its loaders, including those for prediction.
+        """
         if answer.settings.num_workers == 0:
             return
         place = Survey(answer.site, self.folder).unchecked_use_of_the_trainer(guard.sites_of(answer))
@@ -150,9 +167,10 @@ class Project:
 
 
 def _is_in_an_earlier_patch(call: ast.Call, file: SourceFile) -> bool:
-    """Returns True if the call is in the `building_with` of an earlier answer, where no edit has an effect.
+    """Returns True if the call is inside `building_with`, a function from an earlier answer of loadertune's.
 
-    That function calls DataLoader's original `__init__` directly, so a second patch would not see the call.
+    No edit has an effect there. That function patches DataLoader and calls the original `__init__` directly,
+    so a second patch would not see the call.
     """
     for statement in file.tree.body:
         if isinstance(statement, ast.FunctionDef) and statement.name == "building_with":

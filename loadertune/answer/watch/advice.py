@@ -34,7 +34,11 @@ def script_of(python_arguments: list[str]) -> Script | None:
 
 
 def how_to_tune(ranks: list[Rank], worst: LoaderTotal) -> tuple[str, str]:
-    """Returns a sentence, and the command that it introduces. The slowest rank comes first in `ranks`."""
+    """Returns a sentence, and the `loadertune` command that it introduces, which would tune this script.
+
+    `ranks` are the watched training processes, with the slowest first. `worst` is the loader that took
+    longest on that one.
+    """
     # Lightning starts its other ranks with changed arguments, so the first rank's are used.
     first_rank = min(ranks, key=lambda rank: rank.number)
     process = first_rank.records[0].description
@@ -76,10 +80,11 @@ def _launcher(world_size: int, ranks_here: int) -> list[str]:
 
 
 def _needs_naming(worst: LoaderTotal, rank: Rank) -> bool:
-    """Returns True if `run` might pass over the loader that waited longest, and `--loader` can name it.
+    """Returns True if the suggested `loadertune run` command needs `--loader` to tune the slowest loader.
 
-    `run` tunes the training and validation loaders by itself. A loader that is first read only after all
-    others are done with, such as a test loader, is neither.
+    `run` tunes the training and validation loaders by itself. An unshuffled loader that is first read only
+    after all others are done with, such as a test loader, is neither. `--loader` can name it only if the
+    user's own line builds it (`is_built_directly`), and builds no other.
     """
     description = worst.with_most_batches.description
     others = [record for record in rank.records if record.description.identity != description.identity]

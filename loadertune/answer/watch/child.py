@@ -27,7 +27,7 @@ _DELIVERY_SECONDS = 0.1
 
 
 def run(command: list[str], environment: dict[str, str], temporary_folder: str) -> int:
-    """Runs the command to its end, and returns its exit status, or minus the signal that ended it.
+    """Runs the user's script to its end, and returns its exit status, or minus the signal that ended it.
 
     This process ignores the signals that it passes on from then on, so that none can cut the report short.
     If this process is killed meanwhile, the script is killed too and the temporary folder is deleted.
@@ -97,7 +97,11 @@ def _read_signals(pipe: int, timeout: float | None) -> set[int]:
 
 
 def _pass_on(received: set[int], sent_to_the_group: set[int], script: "subprocess.Popen[bytes]") -> None:
-    """Sends the script each signal that we received and that it did not."""
+    """Forwards to the script each signal that this process received, unless the script got it too.
+
+    A signal that was sent to the whole process group, as by Ctrl-C, has reached a script in that group
+    already.
+    """
     if script.poll() is not None:
         return
     with contextlib.suppress(ProcessLookupError):  # macOS raises this for a script that has just ended.
@@ -111,9 +115,13 @@ def _pass_on(received: set[int], sent_to_the_group: set[int], script: "subproces
 
 
 class _Witness:
-    """The process that runs witness.py."""
+    """A helper process in our process group, which shows whether a signal was sent to the whole group."""
 
     def __init__(self, script_pid: int, signals: set[int], temporary_folder: str) -> None:
+        """Starts witness.py with these signals blocked, so that they stay pending until it is asked for them.
+
+        If this process is killed, the helper kills the script and deletes the temporary folder.
+        """
         # The command does not name loadertune, so `pkill -f loadertune` is not taken for a group's signal.
         command = [sys.executable, "-I", "-S", "witness.py", str(script_pid)]
         own_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)  # The witness inherits this mask.
@@ -131,7 +139,10 @@ class _Witness:
             signal.pthread_sigmask(signal.SIG_SETMASK, own_mask)
 
     def take_signals(self) -> set[int]:
-        """Returns the signals that the witness has got since the last call, or none if it is gone."""
+        """Returns the signals that the helper process has got since the last call, or none if it is gone.
+
+        Nobody signals that process alone, so these were sent to the whole process group.
+        """
         assert self._process.stdin is not None
         assert self._process.stdout is not None
         try:

@@ -13,7 +13,11 @@ from loadertune.answer.watch.summary import Run
 
 
 def train(words: list[str]) -> tuple[int, Run]:
-    """Runs the script to its end. Returns its exit status, or minus the signal that ended it, and the run."""
+    """Runs the user's script to its end, and measures how long it waits for each DataLoader.
+
+    `words` is the command line after `loadertune watch`. Returns the script's exit status, or minus the
+    signal that ended it, and the measurements.
+    """
     command = launch.command_for(words, "watch")
     # On Windows, a process that outlives the script keeps its file from being deleted.
     with tempfile.TemporaryDirectory(prefix="loadertune-watch-", ignore_cleanup_errors=True) as folder:

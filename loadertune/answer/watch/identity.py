@@ -17,6 +17,8 @@ from loadertune.trial.internals import Loader
 
 @dataclass(frozen=True)
 class Origin:
+    """The line of the user's code that built a loader, and whether it called the constructor itself."""
+
     identity: Identity
     is_built_directly: bool  # True if the user's own line calls the constructor, and no library does.
 
@@ -29,7 +31,7 @@ class Origins:
         self._by_loader: weakref.WeakKeyDictionary[Loader, Origin] = weakref.WeakKeyDictionary()
 
     def of(self, loader: Loader) -> Origin:
-        """Returns a loader's origin, which is taken from the stack the first time that it is asked for.
+        """Returns where in the user's code a loader was built, going by the stack when it is first asked for.
 
         That is normally as the constructor ends. A loader that was copied or unpickled is named by the line
         that first reads it.
@@ -39,6 +41,10 @@ class Origins:
         return self._by_loader[loader]
 
     def _from_the_stack(self, loader: Loader) -> Origin:
+        """Finds the innermost line of the user's own code on the call stack, and names the loader by it.
+
+        A loader that a framework is making as a copy of the user's gets the origin of that original.
+        """
         constructors = _constructors_of(loader)
         is_being_built = False
         # These libraries stand between the user's line and the constructor.
@@ -67,7 +73,11 @@ class Origins:
         return f"{file}:{frame.f_lineno}"
 
     def _origin_of_the_original(self, loader: Loader, calling_packages: list[str]) -> Origin | None:
-        """Returns the origin of the loader that a framework is copying, as Lightning and accelerate do."""
+        """Returns the origin of the loader that a framework is copying, as Lightning and accelerate do.
+
+        `calling_packages` are the libraries on the stack between the user's line and the constructor. The
+        result is None unless one of them copies loaders, and an earlier loader has the same dataset.
+        """
         if not calling_packages:
             return None
         inner_dataset = getattr(loader.dataset, "__dict__", {}).get("dataset")
@@ -87,6 +97,7 @@ class Origins:
 
 
 def _has_a_copying_framework(packages: list[str]) -> bool:
+    """Returns True if one of these packages rebuilds the user's loaders, as Lightning does."""
     from loadertune import frameworks  # A script that uses no framework is spared this import.
 
     return any(frameworks.of_package(package).copies_loaders for package in packages)

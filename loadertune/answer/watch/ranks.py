@@ -18,7 +18,11 @@ logger = logging.getLogger(__name__)
 
 
 def gather(own: Run) -> Run | None:
-    """Returns the run that this process must report, or None if another rank's process will report it."""
+    """Combines the measurements of a node's ranks, where torchrun has started one `watch` for each.
+
+    The last rank to finish gets the combined run, and reports it. The others get None. Without torchrun, or
+    if the ranks cannot share a folder, the result is `own`.
+    """
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     local_rank = os.environ.get("LOCAL_RANK", "")
     local_world_size = os.environ.get("LOCAL_WORLD_SIZE", "")
@@ -33,6 +37,10 @@ def gather(own: Run) -> Run | None:
 
 
 def _gather_in(folder: Path, own: Run, local_rank: int, local_world_size: int) -> Run | None:
+    """Saves this rank's measurements in the shared folder, and returns those of all ranks combined.
+
+    Returns None if some rank has not saved its own yet, or if another rank has claimed the folder first.
+    """
     folder.mkdir(exist_ok=True)
     draft = folder / f"{local_rank}.draft"
     draft.write_text(json.dumps(encode(own)))

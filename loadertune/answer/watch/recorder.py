@@ -46,6 +46,10 @@ class CountingTally(Tally):
         counters.first_used_at = time.perf_counter()
 
     def begin_epoch(self) -> None:
+        """Counts a new pass over the loader. As the second begins, it saves the totals of the first.
+
+        `background_batches` are those that a thread other than the training thread fetched, to read ahead.
+        """
         counters = self._counters
         self._is_first_fetch = True
         batches_so_far = counters.batches + counters.background_batches
@@ -60,9 +64,15 @@ class CountingTally(Tally):
             counters.first_epoch_batches = counters.batches
 
     def begin_wait(self, began: float) -> None:
+        """Notes that training has begun to wait, so that the wait counts even if the process is killed."""
         self._counters.waiting_since = began
 
     def add_fetch(self, began: float, ended: float, has_batch: bool) -> None:
+        """Adds the time that the training thread spent in one call of `next` on the loader's iterator.
+
+        `has_batch` is False for the call that ends an epoch. That call and an epoch's first also count as
+        `boundary_seconds`, since they include stopping and starting the workers.
+        """
         if has_batch:
             self._counters.batches += 1
         else:
@@ -73,10 +83,16 @@ class CountingTally(Tally):
         self._end_wait(began, ended)
 
     def add_start_or_stop(self, began: float, ended: float) -> None:
+        """Adds the time that the training thread took to begin an epoch, or to abandon one, as waiting."""
         self._counters.boundary_seconds += ended - began
         self._end_wait(began, ended)
 
     def add_background_fetch(self, began: float, ended: float, has_batch: bool) -> None:
+        """Adds one call of `next` by a thread that reads ahead while training goes on.
+
+        Training need not be waiting meanwhile, so its time and its batch are counted apart from the waiting.
+        `has_batch` is False for the call that ends an epoch.
+        """
         counters = self._counters
         counters.background_seconds += ended - began
         counters.last_used_at = ended
@@ -86,6 +102,7 @@ class CountingTally(Tally):
             self._has_reached_an_end = True
 
     def _end_wait(self, began: float, ended: float) -> None:
+        """Adds a finished wait to the total, and now and then saves that total to show the trend."""
         counters = self._counters
         counters.waiting_since = 0.0
         counters.seconds += ended - began
@@ -94,6 +111,11 @@ class CountingTally(Tally):
             self._add_reading(ended)
 
     def _add_reading(self, moment: float) -> None:
+        """Saves the total waiting up to this moment, so that the report can show how it changed over the run.
+
+        The arrays have a fixed size. When they are full, every second entry is dropped, and entries come less
+        often.
+        """
         counters = self._counters
         if counters.readings == MOST_READINGS:
             half = MOST_READINGS // 2
@@ -109,7 +131,10 @@ class CountingTally(Tally):
 
 
 def _may_use_a_gpu() -> bool:
-    """Returns True if this process may have given work to a GPU. It asks in ways that start no device."""
+    """Returns True if this process may have given work to a GPU. It asks in ways that start no device.
+
+    The report then warns that the GPU may have been busy while the training thread waited.
+    """
     for name in ("cuda", "xpu"):
         backend = getattr(torch, name, None)
         if backend is not None and backend.is_initialized():
@@ -118,7 +143,7 @@ def _may_use_a_gpu() -> bool:
 
 
 class Recorder:
-    """Keeps one tally for each loader of this process, and one for all that the same line builds."""
+    """Keeps this process's waiting times, for each source line that builds loaders of one kind."""
 
     def __init__(self, plan: WatchPlan) -> None:
         self._plan = plan
@@ -136,6 +161,11 @@ class Recorder:
             _warn_of(error)
 
     def _tally_of(self, loader: Loader) -> Tally | None:
+        """Returns the object that adds up this loader's waiting, or None if the loader is not to be timed.
+
+        Loaders share one if they have the same source line, dataset class and shuffling. Each keeps a file
+        open, so beyond a limit all further loaders share one too.
+        """
         if internals.is_importing_the_main_module():
             return None  # A spawned worker runs the script's top level before it knows that it is a worker.
         if self._pid != os.getpid():  # A forked rank needs files of its own.
@@ -153,6 +183,7 @@ class Recorder:
         return self._tallies[origin.identity]
 
     def _new_tally(self, loader: Loader, origin: Origin) -> CountingTally:
+        """Creates this process's file for a loader's waiting times, and returns what adds to it."""
         rank, world_size = rank_and_world_size()
         description = Description(
             identity=origin.identity,

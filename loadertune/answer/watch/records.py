@@ -62,7 +62,7 @@ class Counters(ctypes.Structure):
         ("first_epoch_seconds", ctypes.c_double),  # These two are 0 until the second epoch begins.
         ("first_epoch_batches", ctypes.c_int64),
         ("background_seconds", ctypes.c_double),  # The time that other threads spent fetching.
-        ("background_batches", ctypes.c_int64),
+        ("background_batches", ctypes.c_int64),  # The batches that they fetched, which `batches` leaves out.
         ("may_use_a_gpu", ctypes.c_bool),
         # A reading is a moment, and the value that `seconds` had then. They give the trend.
         ("readings", ctypes.c_int64),
@@ -73,7 +73,11 @@ class Counters(ctypes.Structure):
 
 @dataclass
 class Record:
-    """One loader's file, as it is read after the run. The fields are those of `Counters`."""
+    """The totals of one loader in one process over all its epochs, as read from its file after the run.
+
+    Loaders that have the same source line, dataset class and shuffling count as one. The fields are those of
+    `Counters`.
+    """
 
     description: Description
     first_used_at: float = 0.0
@@ -91,7 +95,10 @@ class Record:
 
 
 def create(folder: str, description: Description) -> Counters:
-    """Makes a loader's file, and returns counters whose every change goes to that file."""
+    """Makes the file for one loader's waiting times in this process, and returns counters mapped onto it.
+
+    Every change to them goes to the file, so the figures survive even if the process is killed.
+    """
     size = ctypes.sizeof(Counters)
     text = json.dumps(asdict(description))
     descriptor, _ = tempfile.mkstemp(dir=folder)
@@ -103,7 +110,7 @@ def create(folder: str, description: Description) -> Counters:
 
 
 def read_all(folder: Path, stopped_at: float | None) -> list[Record]:
-    """Returns the records of the loaders that were used, in the order of their first use.
+    """Returns the waiting totals of each loader in each training process, in the order of first use.
 
     `stopped_at` is when the script failed or was killed, if it was. A wait that was still going on is then
     counted up to that moment.
@@ -120,6 +127,11 @@ def read_all(folder: Path, stopped_at: float | None) -> list[Record]:
 
 
 def _parse(content: bytes, stopped_at: float | None) -> Record:
+    """Decodes the file in which one process kept one loader's totals. Raises ValueError if it is incomplete.
+
+    `stopped_at` is when the script failed or was killed, if it was. A wait that was still going on is counted
+    up to then.
+    """
     counters = Counters.from_buffer_copy(content)
     fields = json.loads(content[ctypes.sizeof(Counters) :])
     fields["identity"] = Identity(**fields["identity"])

@@ -41,7 +41,11 @@ class Report:
 
 
 def report_of(run: Run, max_share: float | None, has_failed: bool) -> Report:
-    """Returns the report of a run. `max_share` is the value of --max-wait, as a fraction."""
+    """Returns the report on how long training waited for data, and the exit status that goes with it.
+
+    `max_share` is the value of --max-wait, as a fraction. `has_failed` is True if the script failed or was
+    stopped, in which case that limit is not checked.
+    """
     ranks = ranks_of(run)
     if not ranks:
         if has_failed:
@@ -75,6 +79,10 @@ def _percent(share: float) -> str:
 
 
 def _headline(ranks: list[Rank], run_seconds: float) -> str:
+    """Returns the report's first sentence, on how long the slowest rank (the first) waited for data.
+
+    The waiting is unknown if only background threads fetched batches, and the training thread fetched none.
+    """
     slowest = ranks[0]
     if slowest.background_seconds and not any(record.batches for record in slowest.records):
         return f"loadertune: the waiting in this {format_seconds(run_seconds)} run could not be measured."
@@ -100,6 +108,7 @@ def _without_set_up(rank: Rank, run_seconds: float) -> list[Line]:
 
 
 def _about_ranks(ranks: list[Rank], run_seconds: float) -> str:
+    """Returns a sentence that compares the slowest rank's waiting with the quickest's, which comes last."""
     least = _percent(ranks[-1].seconds / run_seconds)
     if len({rank.number for rank in ranks}) < len(ranks):
         return f"That is the slowest of {len(ranks)} processes. The quickest waited {least}."
@@ -107,6 +116,10 @@ def _about_ranks(ranks: list[Rank], run_seconds: float) -> str:
 
 
 def _about_a_loader(loader: LoaderTotal, run_seconds: float) -> list[Line]:
+    """Returns the report's lines on one loader: where it is built, and how long training waited for it.
+
+    The `background_` figures are for batches that another thread read ahead, which does not count as waiting.
+    """
     description = loader.with_most_batches.description
     facts = [description.identity.dataset]
     if description.identity.is_shuffled:
@@ -154,7 +167,11 @@ def _about_the_change(record: Record, noun: str) -> list[str]:
 
 
 def _most_possible_seconds(ranks: list[Rank]) -> float:
-    """Returns the waiting if training had waited through all the fetches of its background threads too."""
+    """Returns an upper bound on the seconds that any rank waited for data.
+
+    It adds the time in which background threads read ahead, since `watch` cannot see whether training waited
+    for them.
+    """
     return max(rank.seconds + rank.background_seconds for rank in ranks)
 
 

@@ -13,6 +13,11 @@ import sys
 
 
 def main() -> None:
+    """Answers each byte on standard input with a line of the signals that this process has got since.
+
+    The signals are blocked, so they stay pending. If the input closes, the parent `loadertune watch` has been
+    killed, so this kills the user's script and deletes the temporary folder.
+    """
     script_pid = int(sys.argv[1])
     temporary_folder = os.environ["FOLDER_TO_DELETE"]
     while os.read(0, 1):

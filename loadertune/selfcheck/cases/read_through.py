@@ -40,8 +40,8 @@ def keep_busy(device: torch.device) -> None:
 def read_onto(device: torch.device, loader: Iterable[Any]) -> list[Any]:
     """Reads one epoch, and returns a flat list of everything in its batches.
 
-    Each float32 tensor is copied to the device without waiting. This would expose a remedy that reuses a
-    batch's memory while the device is still reading it.
+    Each float32 tensor is copied to the device without waiting. This would expose any generated loading code
+    that reuses a batch's memory while the device is still reading it.
     """
     copies = []
     for batch in loader:
@@ -65,7 +65,11 @@ def is_same(found: Any, expected: Any) -> bool:
 
 
 def main(target: str) -> None:
-    """Prints True if two epochs read through the snippet give the same data as a plain DataLoader does."""
+    """Prints True if two epochs with the settings in loader_settings.py give a plain DataLoader's data.
+
+    The self-check has just generated that file. `target` names a dataset in this package, such as
+    "samples:Mixed".
+    """
     module_name, class_name = target.split(":")
     module = importlib.import_module(f"{__package__}.{module_name}")
     make_dataset = getattr(module, class_name)
