@@ -23,7 +23,10 @@ class ForkingLauncher(LocalLauncher):
         self._forks: list[_Fork] = []
 
     def _launch(self, folder: Path, file_system_sharing: bool) -> TrialProcess:
-        """Forks a new trial process, which closes this process's pipes to the others."""
+        """Forks a new trial process, the child that reads the dataset, and returns a handle on it.
+
+        The child closes the pipes that it inherits to the other children, so that it does not hold them open.
+        """
         our_pipes = [self._cleanup.pipe, *(fork.stdin for fork in self._forks)]
         fork = _Fork(folder, file_system_sharing, our_pipes)
         self._forks.append(fork)

@@ -83,7 +83,11 @@ def check_live(
 
 
 def _parts_of(thing: Any, collate_fn: object) -> list[object]:
-    """Returns every object inside a loader's dataset and collate function, or inside a bare dataset's."""
+    """Returns every object inside a loader's dataset and collate function, or inside a bare dataset's.
+
+    They are searched for what a fork would break, such as threads, and for shared memory that it could
+    change.
+    """
     dataset = thing
     if internals.is_loader(thing):
         dataset = thing.dataset
@@ -164,6 +168,9 @@ def _shared_state_kept(parts: list[Any]) -> Iterator[None]:
 
 
 def _is_shared_state(tensor: Any) -> bool:
-    """Returns True for a small, contiguous CPU tensor in shared memory, such as one that holds the epoch."""
+    """Returns True for a small, contiguous CPU tensor in shared memory, such as one that holds the epoch.
+
+    A check in a forked process could change it for the caller too, so it is saved and restored.
+    """
     is_plain = tensor.device.type == "cpu" and tensor.layout == torch.strided and tensor.is_contiguous()
     return bool(is_plain and tensor.is_shared() and tensor.nbytes <= _LARGEST_SHARED_STATE)

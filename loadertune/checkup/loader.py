@@ -22,7 +22,11 @@ PATIENCE = 0.5
 
 
 def check_loader(options: Options, listener: Listener, environment: Environment) -> CheckedLoader:
-    """Builds one loader, reads its data with the settings to check, and returns the verdict on them."""
+    """Builds one loader, tests whether its settings deliver the right data, and returns the verdict.
+
+    The settings are the user's own, or those with the count from --workers. Nothing is read if it is unsafe
+    even to start those workers.
+    """
     # No batch is copied to a device, so a GPU that is training is left alone.
     prepared = prepare(replace(options, device="cpu", remedies=False), listener, environment)
     runner = prepared.runner
@@ -70,19 +74,22 @@ def _with_workers(workers: int, workload: Workload) -> Settings:
 
 
 def _treat_as_the_users_own(settings: Settings, runner: TrialRunner) -> None:
-    """Makes the checks treat these settings as the ones that the user has now.
+    """Makes the data checks treat these settings, such as those from --workers, as the user's present ones.
 
-    A mere suspicion rules out all settings but the user's own, and `check` must not report a suspicion as a
-    problem.
+    A hazard that is only suspected rules out all settings but the user's own. `loadertune check` would
+    otherwise report such a suspicion as a problem with the settings that it was asked to check.
     """
     workload = runner.log.workload
     runner.log.workload = workload.but(own_settings=settings, real_workers=workload.baseline.num_workers)
 
 
 def _objection_to_starting(settings: Settings, runner: TrialRunner) -> Finding | None:
-    """Returns a finding that makes it unsafe even to start these workers, or None if there is none.
+    """Returns the problem that makes it unsafe even to start these workers, or None if there is none.
 
-    Workers are not started if they would garble a connection, run a script again, or exhaust memory.
+    Workers are not started if they would garble a connection, run a script again, or exhaust memory. The
+    first two are known from inspecting the dataset, as a fault in the data or one that rules out spawn and
+    forkserver (`leaves_only_fork`). Limits are tested only for an IterableDataset (`stream`), which is read
+    with all its workers.
     """
     for finding in runner.constraints.findings:
         kind = table.kind_of(finding)

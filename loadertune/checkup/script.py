@@ -91,7 +91,12 @@ def _find_and_check(
 def check_found_loaders(
     options: Options, listener: Listener, environment: Environment
 ) -> list[CheckedLoader]:
-    """Checks the loaders that the script's first run has found, with the training loader first."""
+    """Checks the data of each loader that the script's first run has found, the training loader first.
+
+    `found.tuned` has the loaders to check, and `found.built` all that the script built. One that has workers
+    but was never read is reported as unverified. So is any loader after the first whose check raises an
+    error.
+    """
     script = options.target
     assert isinstance(script, Script)
     assert script.found
@@ -136,7 +141,10 @@ def _options_for(found: FoundLoader, script: Script, options: Options) -> Option
 
 
 def _failed_in_the_script(failed: FailedLoader, options: Options) -> CheckedLoader:
-    """Returns the verdict "problem" for a loader that failed in the script's own loop, without secrets."""
+    """Returns the verdict "problem" for a loader that failed in the script's own loop.
+
+    Credentials are removed from the error's text.
+    """
     secrets = secrets_of([options.target], os.environ)
     findings = []
     for finding in failures.of_failure(failed.settings, failed.failure, fewer_worked=False):
@@ -155,6 +163,9 @@ def _cause_of(error: LoadertuneError, script: Script) -> str:
 
 
 def _not_reached(place: str, settings: Settings | None, why: str, options: Options) -> CheckedLoader:
-    """Returns the verdict for a loader from which nothing was read, with `why` as the doubt's reason."""
+    """Returns the verdict for a loader from which nothing was read, with the sentence `why` as the reason.
+
+    It is "unverified", unless the user has accepted that with --allow.
+    """
     unread = CheckedLoader(place, "unverified", settings)
     return verdict.in_doubt(unread, f"nothing was read. {why}", options.allow)

@@ -39,7 +39,10 @@ def result_of(loaders: Sequence[CheckedLoader], options: Options) -> CheckResult
 
 
 def _allowed_and_found(loaders: Sequence[CheckedLoader], allowed: tuple[str, ...]) -> tuple[str, ...]:
-    """Returns the codes given to --allow that did accept a finding or a doubt, each once."""
+    """Returns the codes given to --allow that were really needed to accept something, each once.
+
+    The verdict names them, so that a pass does not hide what was let through.
+    """
     codes = []
     for loader in loaders:
         for note in loader.notes:

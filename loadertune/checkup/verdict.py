@@ -33,9 +33,11 @@ _NO_FORK_ON_WINDOWS = USER_ERROR.finding(
 def on_loader(
     prepared: PreparedLoader, settings: Settings, settings_from: SettingsFrom, objection: Finding | None
 ) -> CheckedLoader:
-    """Returns the verdict on one loader, by sorting its findings into problems, doubts and notes.
+    """Returns whether one loader's data passed, had a problem or is unverified, with the reasons.
 
-    `objection` is the finding that kept the workers from being started at all, if there is one.
+    A finding is a problem if it rules out these settings, a doubt if it leaves their data unverified, and
+    otherwise a note. `objection` is the finding that kept the workers from being started at all, if there is
+    one.
     """
     workload = prepared.runner.log.workload
     options = prepared.runner.constraints.options
@@ -92,7 +94,10 @@ def _note_on_open_files(prepared: PreparedLoader, settings: Settings) -> Finding
 def _sort_findings(
     prepared: PreparedLoader, settings: Settings
 ) -> tuple[list[Finding], list[Finding], list[Finding]]:
-    """Returns the loader's findings as three lists: the problems, doubts and notes for these settings."""
+    """Returns the loader's findings as three lists: the problems, doubts and notes for these settings.
+
+    A problem fails the check, a doubt makes its outcome "unverified", and a note changes nothing.
+    """
     workload = prepared.runner.log.workload
     allowed_codes = prepared.runner.constraints.options.allow
     problems = []
@@ -115,7 +120,10 @@ def _sort_findings(
 
 
 def in_doubt(loader: CheckedLoader, unknown: str, allowed_codes: tuple[str, ...]) -> CheckedLoader:
-    """Returns the verdict on a loader that has no problem, with one more doubt, which `unknown` states."""
+    """Returns a loader's verdict with one more reason why its data is unverified, which `unknown` states.
+
+    The loader must have no problem. It still passes if `allowed_codes`, from --allow, has "unverified".
+    """
     doubts = merged([*loader.findings, _unverified(unknown)])
     outcome, deciding, set_aside = _weigh([], doubts, allowed_codes)
     return replace(loader, outcome=outcome, findings=deciding, notes=(*set_aside, *loader.notes))
@@ -131,7 +139,8 @@ def _weigh(
 ) -> tuple[Outcome, tuple[Finding, ...], tuple[Finding, ...]]:
     """Returns a loader's outcome, the findings that decided it, and the doubts that become mere notes.
 
-    A problem outweighs any doubt. Doubts make the outcome "unverified", unless the user has allowed that.
+    A problem fails the check, and outweighs any doubt. A doubt is a reason why the data could not be
+    verified. It makes the outcome "unverified", unless the user has accepted that with --allow.
     """
     if problems:
         return "problem", tuple(problems), tuple(doubts)
@@ -172,9 +181,9 @@ def _allowed(finding: Finding) -> Finding:
 
 
 def _callers_workers_can_import_main(prepared: PreparedLoader) -> bool:
-    """Returns True if the target is a live object from a script, and not from an interactive session.
+    """Returns True if a script, and not a notebook, gave its own loader or dataset to `loadertune.check()`.
 
-    The caller's own workers could import that script. Only the workers of our trial process, which has a
+    The caller's own workers could import that script. Only the workers of our child process, which has a
     pickled copy, cannot. So a class that is defined in `__main__` is no problem for the user.
     """
     target = prepared.runner.constraints.options.target
@@ -182,7 +191,11 @@ def _callers_workers_can_import_main(prepared: PreparedLoader) -> bool:
 
 
 def _is_a_problem(finding: Finding, settings: Settings) -> bool:
-    """Returns True if this finding makes the check fail for these settings."""
+    """Returns True if this finding makes the check fail for these settings.
+
+    A finding's `bans` describe the settings that it rules out. One without any counts only if it is a fault
+    in how the ranks share the data.
+    """
     if _is_an_uncertain_change(finding):
         return False
     if finding.bans:
@@ -200,6 +213,8 @@ def _leaves_doubt(finding: Finding, settings: Settings, workload: Workload) -> b
     """Returns True if this finding should make the outcome "unverified", although it is no problem.
 
     That is so where the data is right only if the user intends it, or where the harm is merely suspected.
+
+    A suspicion rules out all worker counts but the user's own, which its ban names in `unless_workers`.
     """
     if NO_DISTRIBUTED_SAMPLER.matches(finding):
         # Validating on all the data on every rank is common and harmless. A script's loader that does not
@@ -214,7 +229,11 @@ def _leaves_doubt(finding: Finding, settings: Settings, workload: Workload) -> b
 def _what_is_unknown(
     settings: Settings, evidence: Evidence, workload: Workload, objection: Finding | None
 ) -> str | None:
-    """Returns a clause that says why these settings' data is not verified, or None if it is verified."""
+    """Returns a clause that says why these settings' data is not verified, or None if it is verified.
+
+    `evidence` holds what the data checks have read. `objection` is the finding that kept workers from being
+    started, if any.
+    """
     if objection:
         reason = objection.message.rstrip(".")
         return f"nothing was read. {reason}"
@@ -237,7 +256,10 @@ def _restates_what_was_allowed(unknown: str, notes: list[Finding]) -> bool:
 
 
 def _reading_of(settings: Settings, evidence: Evidence, workload: Workload) -> Reading | None:
-    """Returns the reading that was made with these settings, or None. Without workers, it is a reference."""
+    """Returns the record of the samples that the data checks read with these settings, or None.
+
+    Reads without workers are kept apart, as the `references` with which the others are compared.
+    """
     if settings.num_workers > 0:
         return evidence.reading_of(settings, workload)
     for reference in evidence.references:
@@ -247,9 +269,10 @@ def _reading_of(settings: Settings, evidence: Evidence, workload: Workload) -> R
 
 
 def _samples_in(reading: Reading, workload: Workload) -> int:
-    """Returns the number of distinct samples that a reading's first epoch has read.
+    """Returns the number of distinct samples that the data checks read in their first pass over a loader.
 
-    A map-style dataset is read at the same indices many times, so each index counts once.
+    A map-style dataset is read at the same indices many times, so each index counts once. Entries for a whole
+    collated batch are not samples.
     """
     samples = reading.passes[0].samples
     if workload.stream:

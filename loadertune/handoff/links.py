@@ -42,10 +42,10 @@ def _private_bytes(tensors: list[Any]) -> int:
 
 
 def _pack_small_tensors() -> None:
-    """Makes this process send small tensors as the by-value remedy does.
+    """Makes this process send small tensors packed together, and not each in its own shared memory.
 
-    It uses the code that a tuning would print, but installs it by hand, since that code's own set-up acts
-    only in a DataLoader's worker.
+    That is what the `by-value` code does, which a tuning may print. It is installed by hand here, since its
+    own set-up acts only in a DataLoader's worker.
     """
     packer = printed.SmallTensorPacker()
     packer.usual_send = reduce_storage
@@ -88,11 +88,15 @@ class QueueLink:
             torch.multiprocessing.set_sharing_strategy("file_system")  # type: ignore[no-untyped-call]
 
     def make(self, payload: Payload, envelope: Envelope) -> list[torch.Tensor]:
-        """Returns the next batch, in new tensors."""
+        """Returns the next batch in newly allocated tensors, marked with the envelope's number (`stamp`)."""
         return payload.make(envelope.stamp)
 
     def put(self, envelope: Envelope, tensors: list[torch.Tensor]) -> None:
-        """Queues a batch. A way that calls `share_memory_()` first records what that copied."""
+        """Sends a batch through the queue, and records in its envelope what `share_memory_()` copied first.
+
+        Only two of the ways of sending call that. The probes around the tensors show the consumer what the
+        queue's own pickling copied.
+        """
         parts = self._parts_to_send(tensors)
         if self._way in ("shared-whole", "shared-slices"):
             private_before = _private_bytes(tensors)
@@ -104,7 +108,7 @@ class QueueLink:
         self._queue.put((envelope, _PicklingProbe(tensors), parts, _PicklingProbe(tensors)))
 
     def _parts_to_send(self, tensors: list[torch.Tensor]) -> list[Any]:
-        """Returns the batch in the form that this way sends: as tensors, NumPy arrays or slices."""
+        """Returns the batch in the form whose sending is being timed: tensors, NumPy arrays or slices."""
         if self._way == "arrays":
             return [tensor.numpy() for tensor in tensors]
         if self._way == "shared-slices":
@@ -160,21 +164,21 @@ class RingLink:
         self._tensors(0)
 
     def make(self, payload: Payload, envelope: Envelope) -> list[torch.Tensor]:
-        """Waits for a free slot, and writes the next batch into it."""
+        """Waits for a free shared buffer, writes a batch into it, and notes which in the envelope."""
         envelope.slot = self._free.get()
         return payload.make(envelope.stamp, into=self._tensors(envelope.slot))
 
     def put(self, envelope: Envelope, tensors: list[torch.Tensor]) -> None:
-        """Tells the consumer that a slot is full. The tensors themselves need not travel."""
+        """Tells the consumer which shared buffer holds a new batch. The tensors need not travel."""
         self._full.put(envelope)
 
     def get(self) -> tuple[Envelope, list[Any]]:
-        """Waits for a full slot, and returns its envelope and its tensors."""
+        """Waits for a shared buffer to be filled, and returns its batch's timing record and its tensors."""
         envelope = self._full.get()
         return envelope, self._tensors(envelope.slot)
 
     def release(self, envelope: Envelope) -> None:
-        """Gives a slot that has been read back to the producers."""
+        """Gives a shared buffer that has been read back to the producers, to be filled again."""
         self._free.put(envelope.slot)
 
 

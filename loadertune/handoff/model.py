@@ -111,7 +111,7 @@ class TimeDevice(Request[DeviceCopies]):
 
 @dataclass(frozen=True)
 class TimeContender(Request["Timing"]):
-    """Asks the trial process to start producers, and to time one contender with them."""
+    """Asks the trial process to start producers, and to time one way of sending batches with them."""
 
     contender: Contender
     producers: int
@@ -141,7 +141,7 @@ class Backlog:
 
 @dataclass(frozen=True)
 class Timing:
-    """The measurements from one round of one contender."""
+    """The measurements of one way of sending batches, from one of the rounds in which it was timed."""
 
     contender: Contender
     whole_seconds: float = 0.0  # The median time to make, send and read a batch, with one in flight.

@@ -20,7 +20,10 @@ class Payload:
     """Makes copies of the saved batch to send, and checks the ones that arrive."""
 
     def __init__(self, path: Path, device: str = "cpu") -> None:
-        """Loads the batch that the trial process saved, and learns how a stamp changes its checksum."""
+        """Loads the batch to send from a file, and prepares to check the copies that arrive.
+
+        Each copy is marked with a small number, its stamp, so its expected checksum depends on that number.
+        """
         arrays, self.others = pickle.loads(path.read_bytes())
         self.device = device
         self._originals = []

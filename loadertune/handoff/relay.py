@@ -43,7 +43,11 @@ class _Control:
 def _produce(
     number: int, request: TimeContender, link: Link, control: _Control, path: Path, cores: list[int] | None
 ) -> None:
-    """Runs as a producer process, which makes and sends one batch for each credit until it is killed."""
+    """Runs as a producer process, which makes batches and sends them to the consumer until it is killed.
+
+    It acquires the semaphore `credits` before each batch, so the consumer decides how many are in flight. If
+    an interval is set, it also keeps to that pace.
+    """
     # torch_shm_manager leaves a folder behind if we are killed as it starts, so keep that in the run's.
     os.environ["TMPDIR"] = str(path.parent)
     processes.set_affinity(cores)
@@ -104,10 +108,10 @@ def _assign_cores(request: TimeContender, cores: list[int] | None) -> list[list[
 
 
 class Relay:
-    """Times one contender, by starting its producers and acting as their consumer."""
+    """Times one way of sending batches, by starting producer processes and acting as their consumer."""
 
     def __init__(self, request: TimeContender, path: Path, heartbeat: SendHeartbeat) -> None:
-        """Sets up the link for the contender's way. `path` is the file that holds the batch."""
+        """Sets up the queue or the shared buffers that are to be timed. `path` is the file with the batch."""
         self._request = request
         self._path = path
         self._heartbeat = heartbeat
@@ -126,7 +130,10 @@ class Relay:
         self._alive = Heartbeat()
 
     def _make_link(self) -> Link:
-        """Returns a ring or a queue that has room for `_depth` batches in flight."""
+        """Returns what carries the batches: a ring of reused shared buffers, or a multiprocessing queue.
+
+        A ring or a bounded queue has room for `_depth` batches in flight.
+        """
         way = self._request.contender.way
         if way == "ring":
             return RingLink(self._context, self._depth, self._payload)
@@ -172,7 +179,7 @@ class Relay:
             self._control.credits.release()
 
     def _consume(self) -> tuple[Envelope, float]:
-        """Receives and checks one batch. Returns its envelope, and the time at which it had been read."""
+        """Receives and checks one batch. Returns its timing record, and when it had been read."""
         envelope, parts = self._link.get()
         self._payload.check(parts, envelope.stamp)
         read_at = time.perf_counter()
@@ -182,12 +189,16 @@ class Relay:
         return envelope, read_at
 
     def _request_and_consume(self) -> tuple[Envelope, float]:
-        """Asks for one batch and reads it. Returns its envelope, and the time at which it had been read."""
+        """Has a producer make one batch, and reads it. Returns its timing record, and when it was read."""
         self._grant(1)
         return self._consume()
 
     def _measure_latency(self) -> Timing:
-        """Returns how long batches take to arrive, and what is copied, with only one in flight at a time."""
+        """Returns how long batches take to arrive, and what is copied, with only one in flight at a time.
+
+        A producer's first batch also pays for setting up, so it is left out of the medians. `overload` is set
+        for the ways of sending whose latency is reported, which are timed for longer.
+        """
         first, first_read_at = self._request_and_consume()
         for _ in range(self._depth - 1):  # After this, the pages of every slot have been touched.
             self._request_and_consume()
@@ -240,7 +251,8 @@ class Relay:
     def _measure_backlog(self, timing: Timing) -> Backlog:
         """Lets the producers run at the user's rate, or flat out, and returns how unread batches pile up.
 
-        It stops after two phases' time, or when the backlog reaches the most that may be in flight.
+        It stops after twice `request.seconds`, or when the backlog reaches the most that may be in flight.
+        `timing` has the latency and the sustained rate, which were measured before.
         """
         request = self._request
         rate = request.rate

@@ -39,7 +39,10 @@ class _Content(NamedTuple):
 
 
 def serve(channel: Channel, import_seconds: float) -> None:
-    """Answers the supervisor's requests for ever. An error is sent back as the answer."""
+    """Runs as the child process of `loadertune handoff`, and answers its parent's requests for ever.
+
+    They ask it to build a batch, or to time copying or sending that. An error is sent back as the answer.
+    """
     # The batch is kept in a file, so that a process that replaces this one need not build it again.
     path = channel.run_folder / "batch.pickle"
     sys.path.insert(0, os.getcwd())
@@ -115,7 +118,7 @@ def _made_up_batch(shape: Shape, most_bytes: int) -> _Content:
 
 
 def _real_batch(options: Options) -> _Content:
-    """Builds the user's TARGET, and returns its first batch."""
+    """Builds the user's dataset or loader, and returns its first batch as raw bytes and other values."""
     built = build_target(Build(options, "unused"), 0.0)
     loader = LoaderFactory(built.loader).real(lambda: built.indices.starting_at(0))
     try:

@@ -43,7 +43,7 @@ _SHARING_ONLY: tuple[Way, ...] = ("shared-whole", "shared-slices")
 
 
 def measure(options: HandoffOptions, announce: Callable[[str], None], echo: Echo | None) -> Handoff:
-    """Times the ways to send the batch, and returns the result. `announce` is told of each step.
+    """Times each way to send a batch between processes. `announce` is told of each step.
 
     A KeyboardInterrupt after the batch has been built gives the result so far, marked `interrupted`.
     """
@@ -64,7 +64,9 @@ def measure(options: HandoffOptions, announce: Callable[[str], None], echo: Echo
 
 
 def most_in_flight(way: Way, batch: Batch, machine: Machine, cap: int) -> tuple[int, str]:
-    """Returns how many batches may be in flight at once, and the name of the resource that limits them.
+    """Returns how many batches may be made but not yet read, and the resource that limits that number.
+
+    The limit keeps a timing from exhausting memory, shared memory or open files.
 
     `cap` is the most bytes that those batches may take.
     """
@@ -82,7 +84,11 @@ def most_in_flight(way: Way, batch: Batch, machine: Machine, cap: int) -> tuple[
 
 
 def _shared_segments(way: Way, batch: Batch) -> int:
-    """Returns how many separate pieces of shared memory one batch takes when it is sent in this way."""
+    """Returns how many separate pieces of shared memory one batch takes when it is sent in this way.
+
+    On Linux, each piece may hold a file descriptor. "arrays" are pickled and take none, and "by-value" packs
+    small tensors into common blocks.
+    """
     if way == "arrays":
         return 0
     if way == "by-value":
@@ -94,7 +100,11 @@ def _shared_segments(way: Way, batch: Batch) -> int:
 
 
 def _priority(way: Way) -> int:
-    """Returns a key that sorts first the ways on which the advice rests, in case the budget ends early."""
+    """Returns a sort key for a way of sending, so that the most useful are timed before time runs out.
+
+    The plain Queue and the ring of shared buffers come first, since the advice rests on them. Those that only
+    add `share_memory_()` to a Queue come last.
+    """
     if way in ("queue", "ring"):
         return 0
     if way in _SHARING_ONLY:
@@ -108,7 +118,10 @@ class _Session:
     def __init__(
         self, options: HandoffOptions, machine: Machine, launcher: LocalLauncher, announce: Echo
     ) -> None:
-        """Starts a trial process and has it build the batch. The budget begins only after that."""
+        """Starts the child process that takes the timings, and has it build the batch.
+
+        It also works out how much memory unread batches may take. The time budget begins only after that.
+        """
         self._options = options
         self._launcher = launcher
         self._announce = announce
@@ -134,7 +147,11 @@ class _Session:
         )
 
     def run(self) -> None:
-        """Times every way, then variants of the best ones, then the device, and then the ways again."""
+        """Times each way to send the batch, then some variants, and then copies to the GPU.
+
+        The variants have more threads or fixed cores. If time is left, the ways and the variants are timed
+        again.
+        """
         began = time.monotonic()
         ways = sorted(get_args(Way), key=_priority)
         contenders = [Contender(way) for way in ways]
@@ -148,7 +165,7 @@ class _Session:
         self._round([*reversed(contenders), *variants], reserve=3 * seconds_for_each)
 
     def _variants(self) -> list[Contender]:
-        """Returns contenders with more threads or fixed cores, for a Queue and for the fastest way."""
+        """Returns set-ups to time with more threads or fixed cores, for a Queue and for the fastest way."""
         threads = max(2, round(self.result.machine.cpus))
         ways: list[Way] = ["queue"]
         fastest = fastest_way(self.result)
@@ -162,7 +179,7 @@ class _Session:
         return variants
 
     def _round(self, contenders: list[Contender], reserve: float = -math.inf) -> None:
-        """Times a plain copy and then each contender, and adds the timings to the result.
+        """Times a plain memory copy and then each of these ways of sending, and adds that to the result.
 
         It stops once less than `reserve` seconds of the budget are left. By default it never stops, so each
         contender gets an entry, if only one that says why it was not measured.
@@ -178,7 +195,7 @@ class _Session:
                 self.result = replace(self.result, timings=(*self.result.timings, timing))
 
     def _failed_before(self, contender: Contender) -> bool:
-        """Returns True if an earlier round could not measure this contender."""
+        """Returns True if this way of sending could not be measured earlier, and so is not worth retrying."""
         return any(timing.contender == contender and timing.not_measured for timing in self.result.timings)
 
     def _time_the_device(self) -> None:
@@ -194,7 +211,7 @@ class _Session:
             self._round([Contender("queue", device="cuda"), Contender("ring", device="cuda")])
 
     def _why_inapplicable(self, contender: Contender) -> str | None:
-        """Returns the reason that this contender makes no sense for this batch or machine, or else None."""
+        """Returns why this way of sending makes no sense for this batch or machine, or else None."""
         if contender.way == "by-value" and min(self.result.batch.sizes) > SMALL_TENSOR_BYTES:
             return f"no tensor is {format_bytes(SMALL_TENSOR_BYTES)} or less"
         if contender.way == "file-system" and not self._prepared.has_two_strategies:
@@ -208,7 +225,11 @@ class _Session:
         return None
 
     def _time(self, contender: Contender) -> Timing:
-        """Has the trial process time one contender. If it cannot, the timing says why."""
+        """Has the child process time one way of sending the batch. If it cannot, the timing says why.
+
+        With `overload`, it also measures how unread batches pile up. That is left out for variants with other
+        threads, cores or devices, and for ways that only add `share_memory_()` to a Queue.
+        """
         reason = self._why_inapplicable(contender)
         if reason is not None:
             return Timing(contender, not_measured=reason)
@@ -232,7 +253,11 @@ class _Session:
         return answer
 
     def _ask(self, request: Request[Answer]) -> Answer | Failure:
-        """Sends a request to the trial process, which is restarted if it has died, and returns the answer."""
+        """Sends a request to the child process that takes the timings, and returns its answer or failure.
+
+        A process that has died is restarted first. The time of a plain copy of the batch sets how long a
+        silence counts as a hang.
+        """
         if time.monotonic() > self._deadline:
             return Failure("out-of-time", "the budget ended first")
         if not self._process.alive:

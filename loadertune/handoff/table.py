@@ -60,7 +60,7 @@ def blocks_of(handoff: Handoff) -> list[Block]:
 
 
 def name_of(contender: Contender) -> str:
-    """Returns the name that the user sees for a contender, such as "Queue, 4 threads"."""
+    """Returns the name that the user sees for one way of sending batches, such as "Queue, 4 threads"."""
     parts = [_NAMES[contender.way]]
     if contender.threads > 1:
         parts.append(f"{contender.threads} threads")
@@ -72,13 +72,13 @@ def name_of(contender: Contender) -> str:
 
 
 def _rounds(handoff: Handoff, contender: Contender) -> list[Timing]:
-    """Returns the timings in which this contender was measured. There is one for each round."""
+    """Returns the successful timings of one way of sending batches. It may have been timed twice."""
     own = [timing for timing in handoff.timings if timing.contender == contender]
     return [timing for timing in own if timing.transfers and not timing.not_measured]
 
 
 def _sustained(handoff: Handoff, contender: Contender) -> float:
-    """Returns the contender's mean rate in batches a second, or 0 if it was not measured."""
+    """Returns the mean batches a second that one way of sending kept up, or 0 if it was not measured."""
     rounds = _rounds(handoff, contender)
     if not rounds:
         return 0.0
@@ -98,7 +98,7 @@ def _table(caption: str, columns: list[str], rows: list[Row]) -> Table:
 
 
 def _row(handoff: Handoff, contender: Contender, cells_of: Callable[[list[Timing]], list[str]]) -> Row:
-    """Returns a contender's row, with the cells that `cells_of` makes of its timings or why it has none."""
+    """Returns the row of one way of sending: what `cells_of` makes of its timings, or why it has none."""
     rounds = _rounds(handoff, contender)
     if not rounds:
         return _unmeasured(name_of(contender), _why_not_measured(handoff, contender))
@@ -111,7 +111,7 @@ def _unmeasured(name: str, reason: str) -> Row:
 
 
 def _why_not_measured(handoff: Handoff, contender: Contender) -> str:
-    """Returns the recorded reason that a contender has no figures. If there is none, Ctrl-C came first."""
+    """Returns why one way of sending has no figures. If no reason was recorded, Ctrl-C came first."""
     for timing in handoff.timings:
         if timing.contender == contender and timing.not_measured:
             return timing.not_measured
@@ -169,7 +169,11 @@ def _throughput_table(handoff: Handoff) -> Table:
 
 
 def _backlog_cells(handoff: Handoff, rounds: list[Timing]) -> list[str]:
-    """Returns the batches delivered in a second, the backlog's growth, and how long memory would last."""
+    """Returns the batches delivered in a second, the backlog's growth, and how long memory would last.
+
+    The backlog is the batches that were sent and not yet read. `rounds` are the timings of one way of
+    sending. `capped` means that too few batches fitted in memory to see it grow.
+    """
     backlogs = [timing.backlog for timing in rounds if timing.backlog]
     if not backlogs:
         return ["-", "-", "-"]
@@ -239,7 +243,11 @@ def _latency_table(handoff: Handoff) -> Table:
 
 
 def _latency_cells(rounds: list[Timing]) -> list[str]:
-    """Returns the median and p99 latency, their sample size, and what a first batch and a backlog add."""
+    """Returns the median and p99 latency, their sample size, and what a first batch and a backlog add.
+
+    `rounds` are the timings of one way of sending batches. The backlog is the batches that wait unread when
+    the producers do not wait for the consumer.
+    """
     transfers: list[float] = []
     for timing in rounds:
         transfers.extend(timing.transfers)

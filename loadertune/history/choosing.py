@@ -11,7 +11,7 @@ from loadertune.history.store import SavedTuning
 
 
 def of_name(tunings: Sequence[SavedTuning], name: str | None) -> list[SavedTuning]:
-    """Return the tunings of the script, module or TARGET that the user has named, or all without a name."""
+    """Return the tunings of the script, module or dataset with this name, or all if `name` is None."""
     if name is None:
         return list(tunings)
     subjects = (name, subject_of_script(name, is_module=False))
@@ -52,10 +52,11 @@ def for_apply(tunings: Sequence[SavedTuning]) -> SavedTuning | None:
 def for_exec(
     tunings: Sequence[SavedTuning], subject: str, arguments_hash: str, ranks: int | None
 ) -> SavedTuning | None:
-    """Return the tuning of this very script that best suits a training run.
+    """Return the saved tuning that `loadertune exec` should train with, or None if the script has none.
 
-    The same arguments count most, since they may choose the dataset. The same number of ranks comes next,
-    and then the newest tuning. `ranks` is None if there will be several, but their number is not known.
+    `subject` is the script's real path. The same arguments count most, since they may choose the dataset. The
+    same number of ranks comes next, and then the newest tuning. `ranks` is None if there will be several, but
+    their number is not known.
     """
 
     def closeness(tuning: SavedTuning) -> tuple[bool, bool]:
@@ -70,14 +71,20 @@ def for_exec(
 
 
 def is_found_without_a_name(tunings: Sequence[SavedTuning], tuning: SavedTuning) -> bool:
-    """Return True if `apply`, and `exec` with the tuned arguments, would both choose this tuning."""
+    """Return True if `apply`, and `exec` with the tuned arguments, would both choose this tuning.
+
+    The commands that a report suggests then need not name its result file.
+    """
     command = tuning.command
     chosen_by_exec = for_exec(tunings, command.subject, command.arguments_hash, command.ranks)
     return chosen_by_exec == tuning and for_apply(tunings) == tuning
 
 
 def twin_of(tunings: Sequence[SavedTuning], command: Command) -> SavedTuning | None:
-    """Return the tuning of the same workload with `--like macos`, or without `--like` if `command` has it.
+    """Return the saved tuning that `loadertune compare` should set beside this command's, or None.
+
+    That is one of the same workload with `--like macos`, which imitates a Mac, or without `--like` if
+    `command` has it.
 
     A finished tuning is preferred, then one that searched with the same options, and then the newest.
     """

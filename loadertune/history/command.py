@@ -58,18 +58,25 @@ class Command:
 
     @property
     def program_key(self) -> object:
-        """The script or TARGET, however its path was spelled, with its arguments and number of ranks."""
+        """A value that is equal for two commands that run the same code, arguments and number of ranks.
+
+        The spelling of the script's path does not matter.
+        """
         return self.subject, self.arguments_hash, self.ranks
 
     @property
     def workload_key(self) -> object:
-        """The program, with the options that say what is loaded and for how long."""
+        """A value that is equal for two commands whose times can be compared.
+
+        It covers the code that runs, its arguments and ranks, and the options that say what is loaded and for
+        how long.
+        """
         workload_options = {flag: value for flag, value in self.options.items() if flag in _WORKLOAD_FLAGS}
         return self.program_key, workload_options
 
     @property
     def full_key(self) -> object:
-        """The program, with all options."""
+        """A value that is equal only if one command repeats the other, with all the same options."""
         return self.program_key, self.options
 
     def twin(self) -> "Command":
@@ -102,7 +109,10 @@ class Command:
 
 
 def command_of(options: Options) -> Command:
-    """Return the record of the command that has these options."""
+    """Return a record of the command that has these options, with any secrets hidden.
+
+    It is saved beside the result, so that later commands can find that tuning and show it.
+    """
     source = options.target
     secrets = privacy.secrets_of([source], os.environ)
     command = Command(
@@ -148,7 +158,7 @@ def hash_of_arguments(arguments: Sequence[str]) -> str:
 
 
 def source_file_of(source: Source) -> str | None:
-    """Return the file that a script or a TARGET names, or None if it names no file that can be found."""
+    """Return the file of a script, or of a dataset's module:name, or None if no such file is found."""
     if isinstance(source, Script):
         return subject_of_script(source.name, source.is_module)
     if not isinstance(source, Target):

@@ -32,8 +32,9 @@ def _age(seconds: float) -> str:
 def nothing_found(what: str, tune_with: Sequence[str], our_command: str, subject: str | None = None) -> str:
     """Return the error for a command that has found no saved tuning.
 
-    `what` names the missing tuning, and `tune_with` has the commands that would make it. If `subject` is
-    given, only the tunings of that script are pointed out as near misses.
+    `what` names the missing tuning, and `tune_with` has the commands that would make it. The error also says
+    why one other tuning was passed over, if the user may have expected it. With `subject`, which identifies a
+    script or a dataset, only its tunings count for that.
     """
     lines = [f"This folder has no saved tuning of {what} on this machine. Make one with:"]
     lines += [f"  {command}" for command in tune_with]
@@ -70,7 +71,10 @@ def _why_it_was_passed_over(tuning: SavedTuning, our_command: str) -> str | None
 
 
 def twin_is_missing(tuning: SavedTuning) -> str:
-    """Return the error of `compare` when a tuning has no twin, with the command that would make it."""
+    """Return the error of `compare` when it has only one tuning, with the command that makes the other.
+
+    The other is the same workload with `--like macos`, or without `--like` if this tuning has it.
+    """
     command = tuning.command
     if not _can_imitate_a_mac() and command.like is None:
         return (
@@ -89,10 +93,10 @@ def twin_is_missing(tuning: SavedTuning) -> str:
 
 
 def hint_at_compare(tunings: Sequence[SavedTuning], command: Command, may_mention_a_mac: bool) -> str | None:
-    """Return a line about `compare` to follow a tuning, or None if it would not help.
+    """Return a line that suggests `loadertune compare` after a tuning, or None if it would not help.
 
-    It helps if there is a twin to compare with, and after a tuning with `--like`. Otherwise there is a line
-    only if `may_mention_a_mac` is set.
+    It helps after a tuning with `--like`, which imitates another platform, and if such a tuning of the same
+    workload is saved. Otherwise there is a line only if `may_mention_a_mac` is set.
     """
     if choosing.twin_of(tunings, command) is not None:
         other = "this machine's own" if command.like else "the one for macOS"

@@ -32,7 +32,11 @@ class Project:
     line_hashes: dict[str, frozenset[int]]  # These are keyed by the path of each tuned source file.
 
     def is_here(self) -> bool:
-        """Return True if the current folder is this project's, and still has most of the tuned code."""
+        """Return True if the current folder is this project's, and still has most of the tuned code.
+
+        The path alone is not enough, since another project may now be in the same folder, as in a container's
+        /app.
+        """
         if self.folder != current_folder():
             return False
         lines_then = 0

@@ -105,7 +105,7 @@ def save(result: Result, options: Options) -> SavedTuning:
 
 
 def _label_for(result: Result, options: Options) -> Label:
-    """Return the label of a tuning that has just ended in the current folder."""
+    """Return the record that is saved beside a result, of the project, command and machine it is for."""
     return Label(
         project=project.this_project(_tuned_files(result, options)),
         command=command_of(options),
@@ -116,7 +116,10 @@ def _label_for(result: Result, options: Options) -> Label:
 
 
 def _tuned_files(result: Result, options: Options) -> list[str]:
-    """Return the user's source files by which the project will be recognised."""
+    """Return the user's source files by which the project will be recognised.
+
+    Their lines are hashed, so that another project in the same folder is not given this answer.
+    """
     names = []
     named_file = source_file_of(options.target)
     if named_file is not None:
@@ -200,7 +203,10 @@ def tunings_here() -> list[SavedTuning]:
 
 
 def _delete_outdated(new: SavedTuning) -> None:
-    """Delete the tunings that a new one replaces, and the oldest of those beyond the limits."""
+    """Delete the saved tunings that a new one repeats, and the oldest ones if too many are kept.
+
+    Scripts and datasets each have a limit within a project, and there is one for all projects together.
+    """
     scripts = []
     datasets = []
     for tuning in tunings_here():

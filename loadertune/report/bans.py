@@ -12,7 +12,7 @@ from loadertune.units import counted, listed
 
 
 def costed_for_the_whole_run(finding: Finding, loader: Result, script: Result) -> Finding:
-    """Return the finding with `speedup_if_fixed` rescaled from one loader to the whole script.
+    """Return the finding with the speed-up from fixing it rescaled from one loader to the whole script.
 
     Fixing the finding saves the same seconds either way, but they are a smaller share of the script's whole
     run.
@@ -37,7 +37,7 @@ def codes_that_cost_speed(result: Result) -> list[str]:
 
 
 def with_its_ban_explained(finding: Finding) -> Finding:
-    """Return the finding with a message that adds what it rules out and how to accept it.
+    """Return the finding with a message that adds which settings it rules out, and how to accept it.
 
     The message also gives the speed that the ban costs, so `speedup_if_fixed` is cleared to avoid saying that
     twice. A finding that rules out nothing, or that `--allow` cannot accept, is returned unchanged.

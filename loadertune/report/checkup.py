@@ -99,10 +99,10 @@ def _has_workers(loader: CheckedLoader) -> bool:
 
 
 def _notes(loader: CheckedLoader, details: bool) -> list[Block]:
-    """Lay out the findings that did not count against the loader.
+    """Lay out what `loadertune check` found about a loader that did not count against it.
 
-    Without `details`, only urgent notes are shown, and those that rule out settings other than the checked
-    ones are just listed by code.
+    Without `details`, a note that asks nothing of the user is left out. One that has `bans`, and so rules out
+    settings other than the checked ones, is just listed by its code.
     """
     blocks: list[Block] = []
     codes_elsewhere = []
@@ -165,7 +165,10 @@ def _advice(result: CheckResult, from_python: bool) -> list[Block]:
 
 
 def _advice_on_workers(result: CheckResult) -> str | None:
-    """Suggest --workers if the check passed only with an example count, or with no workers."""
+    """Suggest --workers if the check passed with no workers, or with a count that the user did not choose.
+
+    A bare dataset has no settings of its own, so it is checked with an "example" count.
+    """
     first = result.loaders[0]
     if first.settings_from == "example":
         return "To check the count that you train with, give --workers N."

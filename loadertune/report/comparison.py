@@ -78,7 +78,10 @@ def compare(files: list[tuple[Path, Result]]) -> Comparison:
 
 
 def _snippet_of(chosen: ByPlatform) -> str:
-    """Return the one snippet for all platforms, under a comment that names the tuning behind each."""
+    """Return code to paste that picks settings by platform, under a comment on the tuning behind each.
+
+    Extra code that has not been tested on a platform is left out of that platform's settings.
+    """
     printed = []
     for platform, (settings, result) in chosen.items():
         printed.append((tested_on(platform, settings), result))
@@ -101,7 +104,7 @@ def _unique_names(paths: list[Path]) -> list[str]:
 
 
 def _what_remedies_do(shown: list[Settings]) -> list[str]:
-    """Return one sentence for each remedy that any of these settings has."""
+    """Return one sentence on each remedy (extra code besides keywords) that any of these settings has."""
     sentences = []
     for settings in shown:
         for remedy in used_by(settings):
@@ -254,6 +257,8 @@ def _explanation(named: Named, chosen: ByPlatform) -> list[str]:
     """Return sentences on how each result differs from the first, and on problems that not all share.
 
     Where a warning says that the times do not compare, no sentence compares them.
+
+    `chosen` has the settings that the printed code gives each platform.
     """
     results = list(named.values())
     times_compare = not _workload_differences(results) and not any(_was_busy(result) for result in results)
@@ -373,7 +378,11 @@ def _cores_differ(pair: Named) -> str | None:
 
 
 def _problems(named: Named, chosen: ByPlatform) -> Iterator[str]:
-    """Yield a sentence for each problem that only some results have, or that rules settings out."""
+    """Yield a sentence for each problem that only some of the results have, or that rules settings out.
+
+    `chosen` has the settings that the printed code gives each platform, which may avoid a slow shutdown of
+    workers.
+    """
     for name, result in named.items():
         for finding in result.findings:
             # A busy machine has its warning already.
@@ -388,7 +397,10 @@ def _problems(named: Named, chosen: ByPlatform) -> Iterator[str]:
 
 
 def _snippet_stops_quickly(result: Result, chosen: ByPlatform) -> bool:
-    """Return True if the snippet's settings for this result's platform have no slow shutdown there."""
+    """Return True if the settings printed for this result's platform shut their workers down promptly.
+
+    They do not if torch's wait for a worker to exit timed out (`stalls`), or if they were not measured there.
+    """
     if result.machine.rules_of not in chosen:
         return False
     settings, _ = chosen[result.machine.rules_of]
@@ -462,7 +474,10 @@ def _common_choice(group: list[Result]) -> tuple[Settings, Result]:
 
 
 def _is_safe_everywhere(settings: Settings, source: Result, group: list[Result]) -> bool:
-    """Return True if these settings, which come from `source`, may be used on each machine of the group."""
+    """Return True if these settings, which come from `source`, may be used on each machine of the group.
+
+    No machine's tuning may have ruled them out, and any extra code that they need must be the same on each.
+    """
     for other in group:
         if any(finding.rules_out(settings) for finding in other.findings):
             return False
@@ -472,10 +487,10 @@ def _is_safe_everywhere(settings: Settings, source: Result, group: list[Result])
 
 
 def _remedies_carry_over(settings: Settings, source: Result, other: Result) -> bool:
-    """Return True if each remedy in the settings is usable on `other`'s machine too.
+    """Return True if the extra code (remedies) in these settings is usable on `other`'s machine too.
 
-    A remedy is set-up code. It must also be the very same code there as for `source`, since one snippet
-    serves both.
+    It must also be the very same code there as for `source`, the result that the settings come from, since
+    one snippet serves both.
     """
     for name in settings.remedies:
         if not usable(name, settings, other.workload, other.machine.rules_of):

@@ -10,7 +10,11 @@ _UNVERIFIED = "Data unverified: "
 
 
 def data_check_of(result: Result) -> str:
-    """Return the sentence that says whether the recommended settings were shown to deliver the right data."""
+    """Return the sentence that says whether the recommended settings were shown to deliver the right data.
+
+    A fault is a finding that shows a real change to the data. If it has `bans`, it rules out some settings,
+    which the answer avoids. If it has none, no settings cure it.
+    """
     if any(_is_unverified(loader) for loader in result.loaders):
         doubts = [finding.message.removeprefix(_UNVERIFIED) for finding in quoted_findings(result)]
         reasons = " Also, ".join(dict.fromkeys(doubts))
@@ -32,12 +36,19 @@ def data_check_of(result: Result) -> str:
 
 
 def is_a_fault(finding: Finding) -> bool:
-    """Return True if the finding shows a real change to the data, and not just that it is unverified."""
+    """Return True if the finding shows a real change to the data, and not just that it is unverified.
+
+    The findings about changes to the data are those that `--allow` can accept (`may_be_allowed`), unlike a
+    failure to run.
+    """
     return table.kind_of(finding).may_be_allowed and not is_a_doubt(finding)
 
 
 def is_a_doubt(finding: Finding) -> bool:
-    """Return True for a finding that says why the data of the recommended settings is unverified."""
+    """Return True for a finding that says why the data of the recommended settings is unverified.
+
+    An `unverified` finding with `bans` is about other settings, which it rules out.
+    """
     return UNVERIFIED.matches(finding) and not finding.bans
 
 

@@ -23,7 +23,7 @@ def explanation_of(result: Result) -> str | None:
 
 
 def _what_it_does(result: Result) -> str:
-    """Return one sentence that lists what each remedy in the answer does."""
+    """Return one sentence that lists what each piece of extra code (each remedy) in the answer does."""
     clauses = []
     for loader in result.loaders:
         for remedy in remedies.used_by(loader.recommendation.settings):
@@ -34,7 +34,10 @@ def _what_it_does(result: Result) -> str:
 
 
 def legend_of(estimates: list[Estimate], result: Result) -> str | None:
-    """Say what each remedy in a table's rows does, apart from those that the answer's own paragraph has."""
+    """Return a sentence that explains the extra code (remedies) named in a table's rows, or None.
+
+    Code that is in the answer itself is left out, since the report explains that elsewhere.
+    """
     explained: set[str] = set()
     for loader in result.loaders:
         explained.update(loader.recommendation.settings.remedies)
@@ -50,7 +53,7 @@ def legend_of(estimates: list[Estimate], result: Result) -> str | None:
 
 
 def _why_it_is_there(result: Result) -> str | None:
-    """Say which findings the extra code cures and how much speed it adds, if either is known."""
+    """Say which problems the answer's extra code cures and how much speed it adds, if either is known."""
     cured = _cured_codes(result)
     ratio = gain_over_keywords(result)
     if cured and ratio is not None and ratio > 1:
@@ -63,7 +66,7 @@ def _why_it_is_there(result: Result) -> str | None:
 
 
 def _cured_codes(result: Result) -> list[str]:
-    """Return the codes of the findings that would rule the answer out, if it had no code."""
+    """Return the names of the problems that would rule the answer out if it had only its keywords."""
     codes = []
     for loader in result.loaders:
         without_code = loader.recommendation.settings.but(remedies=())

@@ -197,7 +197,11 @@ def load(path: Path, document: dict[str, Any] | None = None) -> Result:
 
 
 def _with_new_snippets(result: Result) -> Result:
-    """Return one loader's result with its keywords and code generated again from the saved settings."""
+    """Return one loader's result with its keywords and code generated again from the saved settings.
+
+    A result file may be a stranger's, so the code in it is never used. Raises ValueError if the settings name
+    extra code (a remedy) that this release lacks.
+    """
 
     def rebuilt(choice: Choice) -> Choice:
         unknown = set(choice.settings.remedies) - set(REMEDIES)

@@ -148,7 +148,10 @@ def _verdict(story: Story) -> Block:
 
 
 def _lead(result: Result, story: Story, about_other_loaders: Sequence[str | None]) -> Block:
-    """Return the top of the screen: the verdict, other loaders, the data check and the bottleneck."""
+    """Return the top of the screen: the verdict, other loaders, the data check and the bottleneck.
+
+    `story` has those sentences. A tuning with `--like` also gets a line on which platform it imitated.
+    """
     blocks = [_verdict(story), *_paragraphs(wording.joined(*about_other_loaders))]
     if result.machine.like:
         blocks.append(Paragraph(f"{wording.place(result.machine)}.", Tone.CAUTION))
@@ -162,7 +165,7 @@ def _method(result: Result, tone: Tone) -> Block:
 
 
 def _problems_on_screen(result: Result, story: Story, details: bool) -> list[Block]:
-    """Return a callout for each problem that the terminal report shows."""
+    """Return a highlighted block for each problem that the terminal report shows."""
     blocks: list[Block] = []
     for finding in story.problems[:_MOST_FINDINGS_ON_SCREEN]:
         # The short screen shows a traceback only if it is about the user's own settings.
@@ -173,7 +176,10 @@ def _problems_on_screen(result: Result, story: Story, details: bool) -> list[Blo
 
 
 def _notes_in_brief(result: Result, notes: list[Finding]) -> list[Block]:
-    """Return the urgent notes as one group of paragraphs, without their details."""
+    """Return these notes as one group of short paragraphs, for the report without `--details`.
+
+    If torch will warn that the answer has more workers than cores, a sentence on that is added.
+    """
     texts = [wording.finding_text(note, details=False) for note in notes[:_MOST_FINDINGS_ON_SCREEN]]
     warning = wording.about_torchs_warning(result)
     if warning:
@@ -218,9 +224,10 @@ def _commands(result: Result, saved: str | None, arguments: Sequence[str] = ()) 
 
 
 def _main_rows(result: Result) -> list[Block]:
-    """Return the short screen's table, which compares the answer with the main alternatives.
+    """Return the default terminal report's table, which compares the answer with the main alternatives.
 
-    For a dataset or a loader, those are the best keywords alone and the user's present settings.
+    For a dataset or a loader, those are the best keywords alone and the user's present settings. A script
+    (which has a `site`) gets a table only if its answer has extra code, to compare with keywords alone.
     """
     if result.workload.site is None:
         return _settings_table(result, wording.main_estimates(result))
@@ -257,7 +264,10 @@ def _nodes_table(result: Result) -> list[Block]:
 
 
 def _sizing_table(result: Result) -> list[Block]:
-    """Return a table of how many workers are enough for training steps of various lengths."""
+    """Return a table of how many workers are enough for training steps of various lengths.
+
+    There is none if the training step's time was known.
+    """
     sizing = wording.sizing(result)
     if not sizing:
         return []

@@ -31,6 +31,9 @@ def waiting_of(result: Result) -> Waiting | None:
     """Return the share of the run that training waits for data, now and with the recommended settings.
 
     Return None if there is no training step, or if either run time is unknown.
+
+    A script's other loaders count too, unless two loaders feed the training step. The shares are then the
+    main loader's alone.
     """
     run_now = result.baseline.projected_seconds
     run_after = result.recommendation.projected_seconds
@@ -122,7 +125,10 @@ def _has_too_long_a_step(result: Result) -> bool:
 
 
 def _cause(result: Result, waiting: Waiting, details: bool) -> str:
-    """Say what limits the run with the recommended settings: the step, or the slowest loader's bottleneck."""
+    """Say what limits the run with the recommended settings: the step, or the slowest loader's bottleneck.
+
+    `waiting` has the share of the run that is spent waiting for data, now and with those settings.
+    """
     if waiting.with_the_answer < NOTABLE_WAIT:
         if waiting.now < NOTABLE_WAIT:
             return "The step is the limit, and loading is not."

@@ -38,6 +38,9 @@ def commands(result: Result, saved: str | None, arguments: Sequence[str] = ()) -
 
     `saved` names the result's file. It is None if the commands will find the result without one.
     `arguments` are the script's, if they are known. A result does not keep them.
+
+    The list is empty if no script was tuned, or if nothing changes. `apply` is left out if it cannot edit the
+    call, or if the script's own flags (`shortcut`) are enough and its present settings are safe.
     """
     site = result.workload.site
     if site is None or not changes_anything(result):
@@ -73,9 +76,10 @@ def _exec_command(target: str, named_file: list[str], arguments: Sequence[str]) 
 
 
 def keywords_as_code(result: Result) -> list[str]:
-    """Return a line with the keywords for each call that changes, where a long snippet would bury them.
+    """Return a line with the tuned keywords for each DataLoader call of a script that changes.
 
-    There are no lines for an answer with extra code, since its keywords are not the whole answer.
+    They are shown only if the code to paste is so long that it would bury them. There are no lines for an
+    answer with extra code, since its keywords are not the whole answer.
     """
     if not is_long(result.recommendation.snippet) or extra_code.has_code(result):
         return []
@@ -97,7 +101,8 @@ def _can_be_edited(site: CallSite) -> bool:
 def beyond_the_flags(result: Result) -> list[str]:
     """Return the parts of the answer that the script's own command-line flags cannot set.
 
-    The training loader's keywords and remedies are named one by one. Any other loader is named as a whole.
+    The training loader's keywords and pieces of extra code (remedies) are named one by one. Any other loader
+    is named as a whole.
     """
     missing = []
     for answer in answers_of(result):
@@ -113,7 +118,10 @@ def beyond_the_flags(result: Result) -> list[str]:
 
 
 def shortcut(result: Result) -> str | None:
-    """Return a sentence on what the script's own flags gain and cannot set, or None if it has none."""
+    """Return a sentence on what the script's own flags, such as `-j 4`, gain and cannot set.
+
+    Return None if no such flags were found.
+    """
     if result.shortcut is None:
         return None
     flags = f"`{as_typed(result.shortcut.arguments)}`"
@@ -126,7 +134,10 @@ def shortcut(result: Result) -> str | None:
 
 
 def _gain_of_the_flags(result: Result) -> str:
-    """Return a phrase on how much faster the script's own flags make its run, such as "gives about 2×"."""
+    """Return a phrase on how much faster the script's own flags make its run, such as "gives about 2×".
+
+    A loader's `shortcut` holds those flags, such as `-j 4`, and its projected time with them.
+    """
     seconds_now = result.baseline.projected_seconds
     if not seconds_now or result.shortcut is None or not result.shortcut.projected_seconds:
         return "is safe"  # There are no two times to compare.
@@ -174,7 +185,11 @@ def _where_it_is_built(answer: CallAnswer, result: Result) -> str:
 
 
 def _how_to_paste(answer: CallAnswer) -> str:
-    """Return the instructions for editing one call by hand, so that it uses the snippet."""
+    """Return the instructions for editing one call by hand, so that it uses the snippet.
+
+    `site.takes` lists the keywords that the call passes on to its DataLoader. If `**loader_kwargs` is not
+    safe there, as when the call may load unchecked data too, the user is told to wrap the call.
+    """
     site = answer.site
     takes_every_keyword = set(answer.settings.keywords) <= set(site.takes)
     if site.fingerprint and not takes_every_keyword:
@@ -196,7 +211,10 @@ def _how_to_paste(answer: CallAnswer) -> str:
 
 
 def _how_to_wrap_the_call(answer: CallAnswer) -> str:
-    """Return the instructions for a call that must go through the snippet's `tuned` function, and say why."""
+    """Return why a call cannot simply take the keywords, and how to write `tuned(DataLoader)(...)` there.
+
+    The printed code defines that function.
+    """
     reason = guard.reason_for(answer)
     wrapped = f"{answer.names.tuned}({answer.site.call})"
     return f"{reason} So to paste by hand, write {wrapped}(...) there, with the same arguments."

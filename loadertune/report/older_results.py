@@ -11,7 +11,11 @@ from loadertune.results import Result
 
 
 def with_keywords_only(result: Result) -> Result:
-    """Return the result with the best keywords alone filled in, for each loader and the whole run."""
+    """Return the result with its best settings that need no extra code, which older releases did not save.
+
+    They are filled in for each loader, and their time for a script's whole run. A report needs them to say
+    what the extra code gains.
+    """
     others = tuple(_with_its_best_keywords(other) for other in result.other_loaders)
     result = replace(_with_its_best_keywords(result), other_loaders=others)
     whole = result.whole_run

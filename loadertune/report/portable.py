@@ -47,10 +47,11 @@ def portable_snippet(chosen: ByPlatform) -> str:
 
 
 def _branch(answer: Answer, replaces_pinning: bool) -> str:
-    """Return the indented body of one platform's branch: its set-up code, and then its keywords.
+    """Return the body of one platform's `if sys.platform == ...` branch: extra code, and then keywords.
 
     Its imports stay inside the branch, since another platform may lack the package. `replaces_pinning` is
-    True if any platform's answer sets `pin_memory`.
+    True if any platform's answer sets `pin_memory`. `pins_untimed` is True if the user has `pin_memory` on,
+    and this platform could not measure it.
     """
     blocks = set_up.shared_blocks(answer.codes)
     blocks += set_up.function_blocks(answer.codes, answer.names)

@@ -61,7 +61,11 @@ class Progress:
             self._live.stop()
 
     def doing(self, what: str, is_trial: bool = False) -> None:
-        """Show `what` as the current activity. A trial prints no line here, but one when it is measured."""
+        """Show `what` as the current activity.
+
+        Without a live display it is printed as a line, unless it is a trial (one timing of some settings),
+        which gets its line when it ends.
+        """
         if what != self._doing and not is_trial:
             self._print_unless_live(what)
         self._doing = what
@@ -72,7 +76,10 @@ class Progress:
             say(self._console, text, "yellow")
 
     def budget_began(self, seconds: float) -> None:
-        """Restart the clock, and show it from now on as a bar that fills in this many seconds."""
+        """Show a bar that fills in this many seconds, as the tuning's time budget begins to be used.
+
+        The elapsed time on the display starts again from 0.
+        """
         self._began = time.monotonic()
         self._budget = seconds
         self._why_it_goes_on = ""
@@ -89,7 +96,11 @@ class Progress:
         self._print_unless_live(line)
 
     def measured(self, trial: Trial, estimate: Estimate | None) -> None:
-        """Show a line for a finished trial, with its settings and its projected run time or failure."""
+        """Show a line for a finished trial, with its settings and its projected run time or failure.
+
+        A trial is one timing of some settings. It is "pruned" if it was stopped early, and "real" if it ran
+        in a script's own training loop.
+        """
         outcome = ""
         if estimate:
             outcome = format_seconds(estimate.projected_seconds)

@@ -33,7 +33,11 @@ class Story:
 
 
 def story_of(result: Result, details: bool = False) -> Story:
-    """Write a report's main sentences, and sort the other findings into problems, notes and background."""
+    """Write a report's main sentences, and sort the other findings into problems, notes and background.
+
+    Background findings ask nothing of this user, so the default terminal report leaves them out. A finding
+    that a main sentence already tells is not listed again.
+    """
     lead = verdict.verdict_of(result)
     already_told = [lead.quotes, *data_check.quoted_findings(result)]
     problems = []
@@ -102,7 +106,10 @@ def _findings_of_all_loaders(result: Result) -> list[Finding]:
 
 
 def _matters_to_the_script(finding: Finding) -> bool:
-    """Return True if a finding about one of a script's other loaders is worth the user's attention."""
+    """Return True if a finding about one of a script's other loaders is worth the user's attention.
+
+    One that holds for all loaders alike (`is_about_the_tuning`) is not, since the training loader has it too.
+    """
     if table.kind_of(finding).is_about_the_tuning:
         return False
     return finding.level == "problem" or data_check.is_a_fault(finding)
@@ -120,6 +127,9 @@ def _is_about_another_start_method(finding: Finding, result: Result) -> bool:
     """Return True if the finding affects only start methods that this user will not meet.
 
     The ones that matter are the machine's default, the user's present one and the recommended one.
+
+    A finding that changes the data (`may_be_allowed`) always matters, and so does one that rules nothing out.
+    A slow shutdown of workers matters only if the present or the recommended settings have it.
     """
     if SLOW_SHUTDOWN.matches(finding):
         return not any(_has_a_slow_shutdown(loader) for loader in result.loaders)

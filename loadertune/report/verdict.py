@@ -87,7 +87,7 @@ def verdict_of(result: Result) -> Verdict:
 
 
 def _led_by(other: Result, script: Result, epoch_noun: str) -> Verdict:
-    """Return a script's verdict where its subject is `other`, a loader besides the training loader.
+    """Return a script's verdict when the news is about `other`, such as its validation loader.
 
     The times are still those of the script's whole run, if they are known.
     """
@@ -100,7 +100,11 @@ def _led_by(other: Result, script: Result, epoch_noun: str) -> Verdict:
 
 
 def _with_the_whole_run(loader: Result, script: Result) -> Result:
-    """Return one loader's result with the script's times, epochs and gain in place of its own."""
+    """Return one loader's result with the script's times, epochs and gain in place of its own.
+
+    The verdict then speaks of the script's whole run, with all its loaders, and not of one loader's part in
+    it.
+    """
     whole = script.whole_run
     if whole is None:
         return loader
@@ -114,9 +118,11 @@ def _with_the_whole_run(loader: Result, script: Result) -> Result:
 
 
 def _leaves_it_to_other_loaders(own: Verdict, result: Result, whole: Result) -> bool:
-    """Return True if the training loader has no news, so another loader may give the verdict.
+    """Return True if the report's first sentence may be about a loader other than the training loader.
 
-    `own` is the training loader's verdict, and `whole` is `result` with the times of the script's whole run.
+    That is so if the training loader keeps its settings, or if its speed-up may be noise (`gain.low` is the
+    lower end of its interval). `own` is its verdict, and `whole` is `result` with the times of the script's
+    whole run.
     """
     if own.kind in _KEEPING:
         return True
@@ -179,6 +185,8 @@ def _of_one_loader(result: Result, epoch_noun: str, outlook: _Outlook, where: st
 
     `epoch_noun` is "epoch", or "pass" for a loader that does not train. `where` is a phrase such as " in the
     validation loader", which follows the settings.
+
+    `outlook` says how long training waits for data, and which problems rule out faster settings.
     """
     settings = result.recommendation.settings
     run = _run_time(result, epoch_noun)
@@ -196,6 +204,8 @@ def _keeping(result: Result, run: str, outlook: _Outlook, where: str) -> Verdict
     """Return the verdict for an answer that keeps the user's present settings, with the reason why.
 
     `run` is a phrase such as "12 s for 3 epochs", and `where` names the loader if that is needed.
+
+    `outlook` says how long training waits for data, and which problems rule out faster settings.
     """
     keep = f"keep {_baseline_name(result)} ({result.baseline.settings}){where}"
     if any(other.recommendation.settings != other.baseline.settings for other in result.other_loaders):
@@ -273,7 +283,12 @@ def _correcting(result: Result, reason: Finding, run: str, where: str) -> Verdic
 
 
 def _speeding_up(result: Result, run: str, where: str) -> Verdict:
-    """Return the verdict where the user's settings are correct, but others are recommended for speed."""
+    """Return the verdict where the user's settings are correct, but others are recommended for speed.
+
+    `run` is a phrase such as "12 s for 3 epochs", and `where` names the loader if that is needed. The text
+    says whether the gain was timed in a script's own loop (`real_steps`), projected from short timings, or
+    only predicted.
+    """
     settings = result.recommendation.settings
     settings_and_run = wording.joined(f"{settings}{where}", run, separator=", ")
     gain = result.gain

@@ -57,7 +57,11 @@ def machine_line(machine: Machine) -> str:
 
 
 def role(other: Result) -> str:
-    """Return what a report calls a loader that a script has besides its main one."""
+    """Return what a report calls a loader that a script has besides its main one.
+
+    `learns` is False if the script does not train at all. `also_trains` is True if this loader is not for
+    validation.
+    """
     if not other.workload.learns:
         return "further loader"
     if other.workload.also_trains:
@@ -169,9 +173,10 @@ def node_rows(result: Result) -> list[tuple[str, list[str]]]:
 
 
 def worth_comparing(result: Result) -> list[Estimate]:
-    """Return the few estimates that a table shows, fastest first.
+    """Return the few settings, with their times, that a report's table shows, fastest first.
 
-    They are the answer, the best keywords, the baseline and the fastest. While there is room, the best of
+    If any were timed in a script's own training loop, just those are shown. Otherwise they are the answer,
+    the best settings without extra code, the user's own and the fastest. While there is room, the best of
     each other start method follows, and then the best of each other worker count.
     """
     ranked = _fastest_first(list(result.estimates))
@@ -198,7 +203,7 @@ def worth_comparing(result: Result) -> list[Estimate]:
 
 
 def main_estimates(result: Result) -> list[Estimate]:
-    """Return the estimates of the answer, the best keywords and the baseline, fastest first."""
+    """Return the times of the answer, the best keywords alone and the user's own settings, fastest first."""
     estimates = []
     for choice in (result.recommendation, result.keywords_only, result.baseline):
         if choice is None:
@@ -302,6 +307,9 @@ def _upper_bound(result: Result) -> str | None:
 
     A step that is given by --step-time is simulated by a sleep, during which nothing loads. A real step on a
     GPU runs asynchronously, so the training process could load the next batch meanwhile.
+
+    There is no warning if the user has workers already, or if the step was measured (`step_batches` is above
+    0).
     """
     workload = result.workload
     before = result.baseline.projected_seconds
@@ -370,7 +378,7 @@ def _training_step(workload: Workload) -> str:
 
 
 def method(result: Result) -> str:
-    """Say how many trials ran, how the run's time was found, and what the gain's interval rests on."""
+    """Say how many timings ran, how the run's time was found, and what the speed-up's interval rests on."""
     clauses = [f"{counted(len(result.trials), 'trial')} in {format_seconds(result.tuning_seconds)}"]
 
     chosen = result.estimate_of(result.recommendation.settings)

@@ -62,7 +62,11 @@ class Facts:
 
 
 def explain(facts: Facts) -> Finding | None:
-    """Returns the finding that names what limits the run with the chosen settings, or None if unclear."""
+    """Returns the finding that names what limits the run with the chosen settings, or None if unclear.
+
+    It names the first of these that fits: the training step, a run too short for workers, the sampler,
+    starting workers, sending batches from them, a few slow batches, CPU, and storage.
+    """
     workload = facts.workload
     run_seconds = facts.chosen.projected_seconds
     waiting_share = 1 - workload.training_seconds / run_seconds
@@ -101,7 +105,11 @@ def explain(facts: Facts) -> Finding | None:
 
 
 def _start_up(facts: Facts) -> Finding | None:
-    """Returns a finding if starting and stopping the best workers takes a large part of their run."""
+    """Returns a finding if starting and stopping workers takes a large part of the run, or else None.
+
+    It looks at the chosen settings, or at the best with workers if the chosen ones have none. `costs.cold` is
+    the cost of a batch that has not been read before.
+    """
     best = facts.with_workers
     if best is None:
         return None
@@ -121,7 +129,11 @@ def _start_up(facts: Facts) -> Finding | None:
 
 
 def _handover(facts: Facts) -> Finding | None:
-    """Returns a finding if sending batches from the workers to the training process is the main cost."""
+    """Returns a finding if sending batches from the workers to the training process is the main cost.
+
+    The result is None if making a batch, or waiting on storage, matters more. `costs.cold` is the cost of a
+    batch that has not been read before.
+    """
     best = facts.with_workers
     if best is None:
         return None
@@ -146,7 +158,7 @@ def _handover(facts: Facts) -> Finding | None:
 
 
 def _stragglers(facts: Facts) -> Finding | None:
-    """Returns a finding if a stream's pauses, or a few very slow batches, hold the loader up."""
+    """Returns a finding if an IterableDataset's pauses, or a few very slow batches, hold the loader up."""
     if facts.workload.stream and facts.costs.pause:
         return LIMITED_BY_STRAGGLERS.finding(
             f"The stream is the limit: it pauses for {format_seconds(facts.costs.pause)} every"
@@ -165,7 +177,10 @@ def _stragglers(facts: Facts) -> Finding | None:
 
 
 def _cpu(facts: Facts) -> Finding | None:
-    """Returns a finding if making a batch is mostly computation, or if the workers keep the cores full."""
+    """Returns a finding if making a batch is mostly computation, or if the workers keep the cores full.
+
+    `costs.cold` is the cost of a batch that has not been read before, split into CPU time and waiting.
+    """
     cost = facts.costs.cold
     mostly_computes = cost.cpu >= _MOSTLY_COMPUTING_RATIO * cost.storage_wait
     cores_used = cost.cpu * facts.workload.batches / max(facts.chosen.epoch_seconds, 1e-9)
@@ -183,7 +198,11 @@ def _cpu(facts: Facts) -> Finding | None:
 
 
 def _storage(facts: Facts) -> Finding | None:
-    """Returns the finding that loading waits on storage, unless a busy machine could explain the waiting."""
+    """Returns the finding that loading waits on storage, unless a busy machine could explain the waiting.
+
+    It is the last resort, once CPU and the other limits have been excluded. `costs.cold` is the cost of a
+    batch that has not been read before, and its `core_wait` is the time spent waiting for a free core.
+    """
     cost = facts.costs.cold
     # Only Linux tells waiting for a core from waiting on storage, so on a busy machine it may be either.
     may_wait_for_cores = is_busy(facts.busy_cpus, facts.cpus) and not cost.core_wait
@@ -211,7 +230,11 @@ def _is_in_the_users_code(finding: Finding) -> bool:
 
 
 def with_details(finding: Finding, spent: TimeSpent, workload: Workload) -> Finding:
-    """Adds what a profile showed: the slowest functions and transforms, and fields that are too wide."""
+    """Returns the finding about the bottleneck, with what a profile of the dataset showed.
+
+    That is the slowest functions and transforms, and any fields of a batch whose values would fit in uint8
+    (`widened`).
+    """
     details = []
     if spent.functions and _is_in_the_users_code(finding):
         functions = [f"{hotspot.function} {hotspot.share:.0%}" for hotspot in spent.functions]

@@ -12,9 +12,11 @@ _KEEPING_UP = 1.05  # Workers keep up if a batch takes no more than this times t
 
 
 def facts_about(chosen: Settings, runner: TrialRunner, race: Race | None = None) -> Facts | None:
-    """Returns the figures that explain the bottleneck of the chosen settings, or None without a forecast.
+    """Returns the figures from which the report names what limits the chosen settings.
 
-    If a race timed these settings on a script's own steps, the run and the step come from that race.
+    The result is None if no cost model has been fitted yet. `race` is the final comparison of the best
+    settings with the user's own. If it timed these settings in a script's own training loop, the times of the
+    run and the step come from there.
     """
     forecast = runner.forecast
     if forecast is None:
@@ -62,7 +64,11 @@ def facts_about(chosen: Settings, runner: TrialRunner, race: Race | None = None)
 
 
 def _extra_cpu_in_a_worker(costs: Costs, in_process_cpu: float) -> float:
-    """Returns how much more CPU time a batch takes in a worker than in-process, including sending it."""
+    """Returns how much more CPU time a batch takes in a worker than in-process, including sending it.
+
+    `costs.cold` is what a worker takes to make a batch that has not been read before, and `costs.send` to
+    send it.
+    """
     if costs.cold.cpu > _THREADED * costs.cold.seconds:
         return costs.send  # The spinning of a library's threads is no part of the hand-over.
     in_worker_cpu = costs.cold.cpu + costs.send
@@ -70,7 +76,11 @@ def _extra_cpu_in_a_worker(costs: Costs, in_process_cpu: float) -> float:
 
 
 def _straggler_share(costs: Costs, in_process_trial: Trial | None) -> float:
-    """Returns the fraction of the loading time that a few very slow batches take."""
+    """Returns the fraction of the loading time that a few very slow batches take.
+
+    It is the larger of two figures: one from an IterableDataset's regular pauses, and one from the timing
+    without workers.
+    """
     share = 0.0
     if costs.pause:
         share = costs.pause / costs.pause_every / costs.cold.seconds

@@ -15,7 +15,12 @@ _LEAST_SUGGESTED_SECONDS = 30
 
 
 def budget_notes(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
-    """Yields a note if the budget was extended, and one if it ended before the answer was settled."""
+    """Yields a note if the tuning's time budget was extended, and one if it ran out too early.
+
+    It ran out too early if nothing could be predicted, if a timing that the answer needs (`needed_to`) did
+    not fit, or if a timing or a data check was cut off. With a fixed budget, any proposed settings that did
+    not fit count too. The note suggests a larger --budget.
+    """
     runner = tuning.runner
     budget = runner.budget
     if budget.reasons:
@@ -50,7 +55,7 @@ def _ran_out_of_time(failure: Failure | None) -> bool:
 
 
 def _check_was_cut_off(tuning: LoaderTuning, chosen: Settings) -> bool:
-    """Returns True if the budget ended during a data check, and no reading covers the chosen workers."""
+    """Returns True if time ran out during a data check, and the chosen workers' data was never read."""
     evidence = tuning.checks.evidence
     if chosen.num_workers > 0 and evidence.reading_of(chosen, tuning.workload):
         return False
@@ -58,7 +63,11 @@ def _check_was_cut_off(tuning: LoaderTuning, chosen: Settings) -> bool:
 
 
 def _too_small(tuning: LoaderTuning, proposals: list[Proposal], larger_budget: str) -> Finding:
-    """Returns the note that the budget allowed nothing better to be verified, with any predicted gain."""
+    """Returns the note that time ran out before anything better than the user's settings was verified.
+
+    `proposals` are the settings that would have been timed next. If the first of them is predicted to be
+    faster, the note says so. `larger_budget` is the option to suggest.
+    """
     budget = format_seconds(tuning.runner.budget.seconds)
     sentences = [f"The budget of {budget} was too small to verify anything better."]
     forecast = tuning.runner.forecast
@@ -72,7 +81,10 @@ def _too_small(tuning: LoaderTuning, proposals: list[Proposal], larger_budget: s
 
 
 def _ended(tuning: LoaderTuning, chosen: Settings, larger_budget: str) -> Finding:
-    """Returns the note that the budget cut the search short, and what a larger one would bring."""
+    """Returns the note that time ran out before the search ended, and what more time would bring.
+
+    `larger_budget` is the option to suggest, such as "--budget 120s".
+    """
     when = "before the search did"
     best = fastest(tuning.runner.eligible())
     if best and best.settings != chosen and not tuning.was_checked(best.settings, was_timed=True):

@@ -64,7 +64,11 @@ def findings_about(
 
 
 def _faults(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
-    """Yields the findings about faults, each with the remedy that cures it or with what a fix would gain."""
+    """Yields what the checks found, with each problem's cure or with what fixing it would gain.
+
+    A cure is extra code (a remedy) in the chosen settings. The gain comes from an "if-fixed" trial, which
+    timed settings that only a fault in the data rules out, or else from the cost model.
+    """
     runner = tuning.runner
     cures = {remedy.cures: remedy.name for remedy in used_by(chosen)}
     as_if_fixed = None
@@ -91,7 +95,11 @@ def _faults(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
 
 
 def _predicted_gain_without(lifted: Finding, tuning: LoaderTuning, chosen: Settings) -> float | None:
-    """Returns how many times faster the cost model expects the run to be, if this finding banned nothing."""
+    """Returns how many times faster the run is predicted to be if the problem `lifted` were fixed.
+
+    It compares the chosen settings with the best of those that only this problem rules out. The result is
+    None if there are none, or if there is no cost model.
+    """
     runner = tuning.runner
     constraints = runner.constraints
     if runner.forecast is None:
@@ -156,7 +164,12 @@ def _limits(tuning: LoaderTuning, chosen: Settings) -> Iterator[Finding]:
 
 
 def _about_real_steps(tuning: LoaderTuning, decision: Decision) -> Iterator[Finding]:
-    """Yields a note if the search's winner failed or lost on the script's own steps, or never ran on them."""
+    """Yields a note if the settings that looked fastest were not confirmed in the script's own loop.
+
+    The search ranks settings with a simulated training step. Its favourite, and a few others, are then timed
+    against the user's own on the script's real steps, in the `race`. The note says that they failed there,
+    gained nothing for sure, or were never timed there. The `challenger` is the best of them.
+    """
     race = tuning.race
     if race is None or not race.wants_real_steps or not race.has_a_favourite:
         return
@@ -188,7 +201,11 @@ def _about_real_steps(tuning: LoaderTuning, decision: Decision) -> Iterator[Find
 
 
 def _how_to_settle_it(why_no_real_steps: str) -> str:
-    """Returns a sentence to append, on how to get settings timed on real steps, or "" if nothing helps."""
+    """Returns advice on how to get settings timed in the script's own loop, or "" if nothing helps.
+
+    `why_no_real_steps` is the reason that they were not. The advice begins with a space, to follow that
+    reason.
+    """
     if why_no_real_steps.startswith(TOO_FEW_STEPS):
         return " To settle it, tune with more data."
     if why_no_real_steps == NO_TIME_LEFT:

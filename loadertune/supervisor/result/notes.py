@@ -96,7 +96,11 @@ def conditions(
 
 
 def _cold_reads(workload: Workload, costs: Costs) -> Finding:
-    """Returns the note that a second read is faster, and which epochs are projected from cached reads."""
+    """Returns the note that data loads faster once it has been read, and which epochs count on that.
+
+    "Cold" is a first read, and "warm" a later one from a cache that all processes share, such as the system's
+    file cache.
+    """
     message = (
         f"A batch takes {format_seconds(costs.cold.seconds)} cold, and"
         f" {format_seconds(costs.warm.seconds)} once it has been read. The first epoch is projected from"

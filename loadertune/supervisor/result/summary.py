@@ -34,7 +34,11 @@ def require_eligible(tuning: LoaderTuning, settings: Settings) -> None:
 
 
 def result_of(tuning: LoaderTuning, decision: Decision, interrupted: bool) -> Result:
-    """Returns one loader's result: the recommendation, its gain, the findings and all the measurements."""
+    """Returns one loader's result: the recommended settings, their gain, the findings and all timings.
+
+    It decides nothing, and raises if the decided settings are ruled out. If the final comparison (the `race`)
+    ran in a script's own training loop, the description of the run comes from there.
+    """
     runner = tuning.runner
     workload = tuning.workload
     if tuning.race and tuning.race.real_estimates():
@@ -91,9 +95,10 @@ def result_of(tuning: LoaderTuning, decision: Decision, interrupted: bool) -> Re
 
 
 def _estimates(tuning: LoaderTuning, choices: list[Settings]) -> list[Estimate]:
-    """Returns the rows of the result's table: an estimate, with its memory, for all settings that were timed.
+    """Returns the rows of the result's table: the run's time and memory for all settings that were timed.
 
-    The `choices`, the user's own settings and each start method get a predicted row if they were not timed.
+    The `choices`, the user's own settings and each start method get a predicted row if they were not timed. A
+    time from a script's own training loop takes the place of one with a simulated step.
     """
     log = tuning.runner.log
     forecast = tuning.runner.forecast
@@ -118,7 +123,10 @@ def _estimates(tuning: LoaderTuning, choices: list[Settings]) -> list[Estimate]:
 
 
 def _could_run(tuning: LoaderTuning, settings: Settings) -> bool:
-    """Returns True if the settings are eligible, or are ruled out by a finding that `--allow` could lift."""
+    """Returns True if nothing rules these settings out, or if a problem that `--allow` can accept does.
+
+    Such a problem changes the data but is no failure to run, so a time for these settings still makes sense.
+    """
     for finding in tuning.runner.constraints.findings:
         if table.kind_of(finding).may_be_allowed and finding.rules_out(settings):
             return True
@@ -126,7 +134,7 @@ def _could_run(tuning: LoaderTuning, settings: Settings) -> bool:
 
 
 def _gain(tuning: LoaderTuning, chosen: Settings) -> Gain | None:
-    """Returns the gain of the chosen settings over the user's own, or None if there is none to state.
+    """Returns how many times faster the chosen settings are than the user's own, or None if unstated.
 
     If the user's own settings are ruled out, a gain is stated only where they were really timed.
     """
@@ -155,7 +163,10 @@ def _doubt_about_the_data(tuning: LoaderTuning, chosen: Settings, interrupted: b
 
 
 def _failures(tuning: LoaderTuning) -> list[Failure]:
-    """Returns the failure of every trial and every data-check reading that failed."""
+    """Returns the failure of every timing and every data check that failed.
+
+    Their errors are needed to remove credentials from the messages that quote them.
+    """
     evidence = tuning.checks.evidence
     failures = [trial.failure for trial in tuning.runner.log.trials]
     failures += [reading.failure for reading in (*evidence.readings, *evidence.references)]
