@@ -59,7 +59,7 @@ def test_workers_may_sample_an_endless_stream_independently(answer):
     check = "len({tuple(b[:, 0].tolist()) for b in itertools.islice(loader(), 24)}) == 24"
     settings, found = answer("field_hazards:Draws()", check)
     assert settings.num_workers > 1
-    assert "unverified" in found
+    assert "unverified" not in found
 
 
 def test_the_answer_survives_a_look_at_the_first_sample(answer):

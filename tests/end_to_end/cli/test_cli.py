@@ -117,7 +117,7 @@ import time, hazards
 def make():
     print(file=open("builds", "a"))  # Each build adds one empty line.
     time.sleep(8)
-    return hazards.LazyHandle()
+    return hazards.GlobalRng()
 """
     (tmp_path / "slow_build.py").write_text(source)
     _, result = tuned(tmp_path, "slow_build:make", *FORK, "--max-workers", "6", cwd=tmp_path)

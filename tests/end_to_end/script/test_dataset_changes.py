@@ -113,7 +113,8 @@ def test_the_pasted_answer_survives_a_late_read_by_the_script(is_rebuilt, tmp_pa
     (tmp_path / "records.bin").write_bytes(bytes(range(256)))
     done = cli("run", "--max-workers", 4, "--step-time", "1ms", "train.py", cwd=tmp_path)
     assert "fork-after-read" in done.stderr
-    assert ('"num_workers": 0' in done.stdout) == is_rebuilt, done.stderr
+    assert '"num_workers": 0' not in done.stdout, done.stderr
+    assert ("(own-files)" in done.stderr) == is_rebuilt, done.stderr
     paste_into(tmp_path / "train.py", done.stdout, "num_workers=0")
     assert run_script(tmp_path / "train.py").strip() == "0"
 
