@@ -167,7 +167,7 @@ def whole_edit(answer: CallAnswer, call: Call, project: Project) -> Edit:
 
     The keywords go under an `if` on the dataset's class if that keeps them from unchecked datasets. Otherwise
     they go into the call, or, where they cannot, the call is wrapped as `tuned(DataLoader)(...)`. It raises
-    if that would be needed for a framework's settings object, such as TrainingArguments.
+    if that would be needed for a framework's object that holds loader settings.
     """
     class_test = None
     if guard.goes_by_class(answer):

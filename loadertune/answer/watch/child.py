@@ -7,6 +7,8 @@ saves a checkpoint. The system does not say which kind a signal is. So a third p
 witness, is asked whether it got the signal too.
 """
 
+# Windows lacks these calls of POSIX, and never gets as far as them.
+# mypy: disable-error-code="attr-defined"
 import contextlib
 import logging
 import os

@@ -5,6 +5,8 @@ input with a line that lists them. If that input closes, `watch` has been killed
 as the same SIGKILL would have done to a plain `python train.py`, and deletes the temporary folder.
 """
 
+# Windows lacks these calls of POSIX, and never gets as far as them.
+# mypy: disable-error-code="attr-defined"
 import contextlib
 import os
 import shutil

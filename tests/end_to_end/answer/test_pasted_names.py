@@ -52,6 +52,7 @@ def pasted_as_told(snippet):
         ("copy_out", "fork"),  # The answer defines this.
     ],
 )
+@pytest.mark.long
 def test_a_function_with_one_of_the_answers_names_still_runs(name, context):
     snippet = snippet_for(WITH_CODE.but(multiprocessing_context=context), calling(f"__main__:{name}"))
     assert trained(own_function(name) + pasted_as_told(snippet)) == ["mine ran", "[7]"]

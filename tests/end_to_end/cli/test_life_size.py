@@ -168,6 +168,7 @@ def test_the_consumer_maps_every_page_of_a_shared_batch():
     ("target", "packing"),
     [("life_size:Names(400_000)", "encoded"), ("workloads:Annotations(400_000)", "pickled")],
 )
+@pytest.mark.long
 def test_python_objects_that_workers_would_copy_are_measured_and_named(target, packing):
     with live(target, **FORK) as run:
         workload = run.log.workload

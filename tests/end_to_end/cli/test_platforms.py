@@ -76,6 +76,7 @@ def test_private_descriptors_cure_the_slow_shutdown():
     assert trial.stalled_workers == 0
 
 
+@pytest.mark.long
 def test_like_windows_shows_a_pickling_failure(tmp_path):
     cli("hazards:Lambda", "--like", "windows", "--epochs", "1", "--output", tmp_path / "r.json")
     result = files.load(tmp_path / "r.json")

@@ -11,6 +11,7 @@ from loadertune.results.workload import SMALL_TENSOR_BYTES
 
 @linux_only
 @pytest.mark.parametrize("remedy", [r for r in KINDS if not r.flag], ids=lambda remedy: remedy.name)
+@pytest.mark.long
 def test_a_pasted_remedy_delivers_the_data_and_calls_the_users_worker_init(remedy, tmp_path):
     snippet = snippet_for(*suiting(remedy, has_worker_init=True, worker_init="hazards:reseed"))
     body = """\
