@@ -28,8 +28,10 @@ def _what_it_does(result: Result) -> str:
     for loader in result.loaders:
         for remedy in remedies.used_by(loader.recommendation.settings):
             clauses.append(f"{remedy.does} ({remedy.name})")
-    # A clause may have commas of its own.
-    actions = "; and ".join(dict.fromkeys(clauses))
+    distinct = list(dict.fromkeys(clauses))
+    if len(distinct) > 1:
+        distinct[-1] = f"and {distinct[-1]}"
+    actions = "; ".join(distinct)  # A clause may have commas of its own.
     return f"The extra code {actions}."
 
 

@@ -166,7 +166,7 @@ def _why_turns_would_mislead(settings: Settings, tuning: LoaderTuning) -> str | 
     if changes_the_training_process(settings) and not _may_run_twice_at_once(tuning):
         return "its set-up lines would carry over to the turns of your own settings"
     if is_warmed_by_a_remedy(settings, workload):
-        return "a turn is too short to reach a second epoch, where its remedies pay"
+        return "the extra code pays only from the second epoch, and too few steps are run to reach it"
     return None
 
 

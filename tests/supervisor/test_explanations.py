@@ -39,6 +39,14 @@ def test_the_limit_is_named(load, more, limit):
     assert bottleneck.explain(facts_of(load, **more)).code == f"limited-by-{limit}"
 
 
+def test_an_answer_with_a_cache_is_not_told_to_precompute_its_samples():
+    facts = facts_of(LOADS["decode"])
+    cached = replace(facts.chosen, settings=facts.chosen.settings.adding("sample-cache"))
+    message = bottleneck.explain(replace(facts, chosen=cached)).message
+    assert "a batch that is not cached yet takes" in message
+    assert "precompute" not in message
+
+
 def test_a_sampler_is_not_taken_for_storage():
     facts = facts_of(LOADS["slow storage"])
     facts = replace(facts, workload=facts.workload.but(shuffle_seconds=0.6 * facts.chosen.epoch_seconds))

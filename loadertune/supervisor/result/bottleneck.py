@@ -17,7 +17,7 @@ from loadertune.findings.bottlenecks import (
     LIMITED_BY_STRAGGLERS,
 )
 from loadertune.protocol.reading import TimeSpent
-from loadertune.remedies import wraps
+from loadertune.remedies import cache_of, wraps
 from loadertune.remedies.costs import LARGE_BATCH, Costs
 from loadertune.results import Estimate, Finding, Workload, is_busy
 from loadertune.units import counted, format_bytes, format_seconds, quoted
@@ -190,10 +190,14 @@ def _cpu(facts: Facts) -> Finding | None:
     cores = "cores"
     if facts.cpus == 1:
         cores = "core"
+    batch = "a batch"
+    advice = "To go faster, do less for each sample: precompute it, or move it to the GPU."
+    if cache_of(facts.chosen.settings):
+        batch = "a batch that is not cached yet"
+        advice = "To go faster, move the work that the cache cannot keep to the GPU."
     return LIMITED_BY_CPU.finding(
-        f"CPU is the limit: a batch takes {format_seconds(facts.making_seconds)} of CPU time, and the"
-        f" run has {round(facts.cpus, 2):g} {cores}."
-        " To go faster, do less for each sample: precompute it, or move it to the GPU."
+        f"CPU is the limit: {batch} takes {format_seconds(facts.making_seconds)} of CPU time, and the"
+        f" run has {round(facts.cpus, 2):g} {cores}. {advice}"
     )
 
 
