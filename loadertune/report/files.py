@@ -13,7 +13,7 @@ from loadertune.answer.snippet import choice_of, with_whole_snippet
 from loadertune.errors import LoadertuneError
 from loadertune.frameworks import FRAMEWORKS
 from loadertune.remedies import REMEDIES, validate_traits
-from loadertune.report.older_results import with_keywords_only
+from loadertune.report.older_results import with_keywords_only, with_the_saved_pinning
 from loadertune.results import SCHEMA, Choice, Result
 from loadertune.results.codec import decode, encode, migrate_result
 from loadertune.units import format_bytes
@@ -190,8 +190,9 @@ def load(path: Path, document: dict[str, Any] | None = None) -> Result:
         if len(result.other_loaders) > _MOST_LOADERS:
             raise ValueError(f"it has over {_MOST_LOADERS} loaders")
         others = tuple(map(_with_new_snippets, result.other_loaders))
-        result = replace(_with_new_snippets(result), other_loaders=others)
-        return with_whole_snippet(with_keywords_only(result))
+        rebuilt = replace(_with_new_snippets(result), other_loaders=others)
+        rebuilt = with_whole_snippet(with_keywords_only(rebuilt))
+        return with_the_saved_pinning(rebuilt, saved=result)
     except ValueError as error:
         raise _unreadable(path, error) from None
 

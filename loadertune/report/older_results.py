@@ -1,13 +1,15 @@
-"""Fills in `keywords_only` for a result from a release that did not save it.
+"""Completes a result that an earlier release saved, so that it opens whole and prints like a new one.
 
-That field holds the best settings that need no extra code. A report compares the answer with them, to say
-what the code gains. They can often be worked out from the estimates that the file does hold.
+Such a result lacks `keywords_only`. That field holds the best settings that need no extra code. A report
+compares the answer with them, to say what the code gains. They can often be worked out from the estimates
+that the file does hold.
 """
 
 from dataclasses import replace
 
+from loadertune.answer.keywords import Answer
 from loadertune.answer.snippet import choice_of
-from loadertune.results import Result
+from loadertune.results import Choice, Result
 
 
 def with_keywords_only(result: Result) -> Result:
@@ -72,3 +74,27 @@ def _seconds_that_code_saves(script: Result) -> float | None:
             return None
         seconds += before - after
     return seconds
+
+
+def with_the_saved_pinning(rebuilt: Result, saved: Result) -> Result:
+    """Return the rebuilt result, with `pin_memory` back in each `kwargs` field that had it in the file.
+
+    Version 0.1.0 saved that keyword even where it could not be measured. The snippet now leaves it out, but a
+    saved file must open with all of its fields.
+    """
+    framework = Answer(rebuilt.baseline.settings, (rebuilt.workload,)).framework
+    name = f"{framework.keyword_prefix}pin_memory"
+
+    def restored(choice: Choice, saved_choice: Choice) -> Choice:
+        value = saved_choice.kwargs.get(name, saved_choice.kwargs.get("pin_memory"))
+        if not isinstance(value, bool) or name in choice.kwargs:
+            return choice
+        return replace(choice, kwargs={**choice.kwargs, name: value})
+
+    others = map(with_the_saved_pinning, rebuilt.other_loaders, saved.other_loaders)
+    return replace(
+        rebuilt,
+        baseline=restored(rebuilt.baseline, saved.baseline),
+        recommendation=restored(rebuilt.recommendation, saved.recommendation),
+        other_loaders=tuple(others),
+    )

@@ -36,8 +36,11 @@ def kwargs_on(platform, snippet, monkeypatch):
 
 def test_one_snippet_picks_by_platform_and_falls_back_to_no_workers(monkeypatch):
     snippet = compared(linux=LINUX, mac=MAC).snippet
-    assert kwargs_on("linux", snippet, monkeypatch) == LINUX.recommendation.kwargs
-    assert kwargs_on("darwin", snippet, monkeypatch) == MAC.recommendation.kwargs
+    # The saved files have `pin_memory`, which the snippet leaves out because it was not measured.
+    unpinned = {"pin_memory": False}
+    assert kwargs_on("linux", snippet, monkeypatch) | unpinned == LINUX.recommendation.kwargs
+    assert kwargs_on("darwin", snippet, monkeypatch) | unpinned == MAC.recommendation.kwargs
+    assert "pin_memory" not in snippet
     assert kwargs_on("win32", snippet, monkeypatch) == {"num_workers": 0}
     assert "file_system" not in snippet
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import sqlite3
 
 import pytest
 from helpers import FIXTURES
@@ -44,17 +45,22 @@ def holds(whole, part):
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("result-*.json")), ids=lambda path: path.name)
 def test_every_released_result_opens_whole(path):
     saved = json.loads(path.read_text(encoding="utf-8"))
-    for loader in (saved, *saved.get("other_loaders", ())):
-        # No released result had a device to measure this keyword with, so it is no longer given.
-        del loader["baseline"]["kwargs"]["pin_memory"]
-        del loader["recommendation"]["kwargs"]["pin_memory"]
     assert holds(encode(files.load(path)), saved)
+
+
+def saved_digest_of(path):
+    """Returns the hash of the code that a saved study timed. A study from 0.1.0 has none, and takes any."""
+    with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database:
+        row = database.execute("SELECT value_json FROM study_user_attributes WHERE key = 'code'").fetchone()
+    if row is None:
+        return "any"
+    return json.loads(row[0])
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("study-*.db")), ids=lambda path: path.name)
 def test_every_released_study_opens_whole(path, tmp_path):
     shutil.copy(path, tmp_path / "study.db")
-    with contextlib.closing(StudyFile(tmp_path / "study.db", {}, "digest")) as storage:
+    with contextlib.closing(StudyFile(tmp_path / "study.db", {}, saved_digest_of(path))) as storage:
         trials = storage.finished_trials()
         saved = [trial.user_attrs["trial"] for trial in storage.study.trials if trial.user_attrs]
     assert trials
@@ -94,7 +100,8 @@ def test_a_bad_file_gets_a_message_that_says_why(content, said, tmp_path):
 
 
 def test_the_snippet_is_built_from_settings_not_from_stored_text(tmp_path):
-    result = loaded(tmp_path, edited(lambda d: d["recommendation"].update(snippet="evil()", kwargs={"x": 1})))
+    forged = {"snippet": "evil()", "kwargs": {"x": 1, "pin_memory": False}}
+    result = loaded(tmp_path, edited(lambda d: d["recommendation"].update(forged)))
     assert result.recommendation == files.load(SAVED).recommendation
 
 
@@ -117,7 +124,7 @@ def test_a_negative_measurement_is_read(tmp_path):
 def test_a_released_trainers_result_still_prints_its_fields(tmp_path):
     text = edited(lambda d: d["workload"].update(trainer_keywords=["num_workers", "pin_memory"]))
     choice = loaded(tmp_path, text).recommendation
-    assert set(choice.kwargs) == {"dataloader_num_workers"}
+    assert set(choice.kwargs) == {"dataloader_num_workers", "dataloader_pin_memory"}
     assert "TrainingArguments" in choice.snippet
 
 

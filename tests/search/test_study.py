@@ -255,7 +255,8 @@ def test_a_released_study_takes_new_trials(released, sampler, path):
     shutil.copy(released, path)
     loaded(path).set_user_attr("identity", {})  # The simulated machine is not the one that saved it.
     before = [sorted(map(str, trial.params.values())) for trial in loaded(path).trials]
-    machine = small_machine(("forkserver",), load=replace(LOAD, batches=64))
+    code = loaded(path).user_attrs.get("code", "any")  # A study from 0.1.0 has no hash of its code.
+    machine = small_machine(("forkserver",), code=code, load=replace(LOAD, batches=64))
     machine.tune(study=path, sampler=sampler, max_workers=2, budget=20)
     after = [sorted(map(str, trial.params.values())) for trial in loaded(path).trials]
     assert after[: len(before)] == before
