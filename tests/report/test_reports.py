@@ -1,5 +1,6 @@
 """Tests the screen, comparisons and the page, using recorded results."""
 
+import importlib
 import io
 import sys
 from dataclasses import replace
@@ -26,6 +27,7 @@ def screen(show, thing):
 
 def kwargs_on(platform, snippet, monkeypatch):
     """Run a snippet as if `sys.platform` were `platform`, and return its plain DataLoader keywords."""
+    importlib.import_module("torch")  # It could not be imported under a false platform.
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", platform)
         patch.setattr("multiprocessing.set_forkserver_preload", lambda modules: None, raising=False)
