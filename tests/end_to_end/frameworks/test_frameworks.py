@@ -125,7 +125,9 @@ def test_a_class_from_a_cell_is_tuned_in_a_real_kernel(tmp_path, monkeypatch):
             "class Rows:\n    reads, table = 0, torch.arange(256)\n    def __len__(self): return 256\n    def"
             " __getitem__(self, i):\n        self.reads += 1; time.sleep(0.004); return Row(self.table[i])"
         )
-        shown = cell("rows = Rows()\nresult = loadertune.tune(rows, epochs=2, max_workers=4)\nresult")
+        # The counter of reads is state that workers would not share, but only this test looks at it.
+        tuning = "loadertune.tune(rows, epochs=2, max_workers=4, allow='changing-state')"
+        shown = cell(f"rows = Rows()\nresult = {tuning}\nresult")
         for part in ("<table", "<svg", "loader_kwargs", "defined-in-main"):
             assert part in shown["text/html"]
         assert cell("rows.reads, rows.table.is_shared()")["text/plain"] == "(0, False)"
