@@ -33,7 +33,6 @@ class FakeWorker:
         return cls(num_workers - 2, num_workers)
 
 
-ALONE = FakeWorker(0, 1)
 SECOND_OF_TWO = FakeWorker(1, 2)
 
 

@@ -7,7 +7,7 @@ that the file does hold.
 
 from dataclasses import replace
 
-from loadertune.answer.keywords import Answer
+from loadertune import frameworks
 from loadertune.answer.snippet import choice_of
 from loadertune.results import Choice, Result
 
@@ -82,7 +82,7 @@ def with_the_saved_pinning(rebuilt: Result, saved: Result) -> Result:
     Version 0.1.0 saved that keyword even where it could not be measured. The snippet now leaves it out, but a
     saved file must open with all of its fields.
     """
-    framework = Answer(rebuilt.baseline.settings, (rebuilt.workload,)).framework
+    framework = frameworks.named(rebuilt.workload.framework)
     name = f"{framework.keyword_prefix}pin_memory"
 
     def restored(choice: Choice, saved_choice: Choice) -> Choice:

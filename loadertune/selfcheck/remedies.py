@@ -19,6 +19,7 @@ from loadertune.selfcheck.outcomes import Check, Failed, Outcome, skipped
 
 _WORKERS = 2
 _SNIPPET_FILE = "loader_settings.py"
+_NOT_OFFERED = "it is not offered here for any of the cases"
 # Printed code that has one of these constants acts only on the platforms that the constant lists.
 _PLATFORM_LISTS = ("TESTED_PLATFORMS", "CACHE_PLATFORMS")
 # Printed code warns in these words when it falls back to plain loading.
@@ -63,12 +64,12 @@ def _check_remedy(remedy: Remedy, folder: Folder, tunings: dict[str, Result]) ->
         return _compare_with_plain_loader(_snippet_of(example), example, folder)
 
     example = example_for(remedy, tunings, "linux")
-    snippet = ""
-    if example is not None:
-        snippet = _snippet_of(example)
+    if example is None:
+        return skipped(_NOT_OFFERED)
+    snippet = _snippet_of(example)
     platform_lists = [name for name in _PLATFORM_LISTS if name in snippet]
-    if example is None or not platform_lists:
-        return skipped("it is not offered here for any of the cases")
+    if not platform_lists:
+        return skipped(_NOT_OFFERED)
 
     forced_on = snippet
     for name in platform_lists:  # A later assignment overrides the snippet's own list of platforms.

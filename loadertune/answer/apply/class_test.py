@@ -132,7 +132,9 @@ def class_test_for(answer: CallAnswer, call: Call, alternatives: list[Alternativ
     if subsets != answer.site.subsets:
         return None
 
-    tested = dataset.id + ".dataset" * subsets
+    tested = dataset.id
+    for _ in range(subsets):
+        tested += ".dataset"
     (checked,) = [other for other in alternatives if other.class_name == checked_classes[0]]
     condition = f"type({tested}).__name__ == {literal(checked.class_name, call.file.quote)}"
     if "type" in call.file.variables:
